@@ -1,0 +1,88 @@
+// Averages all peers' sparse payloads. Entries are summed in a tile that stays in the cache, in
+// rank order, so each element of the output is written once and never read.
+#include "common/sparse_payload.h"
+#include "cpu/formats.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+
+namespace gradcomp::GRADCOMP_ISA {
+namespace {
+
+constexpr int64_t kTileBytes = 32 << 10;
+
+bool is_well_formed(const int32_t* indices, const Segment& segment) {
+  if (segment.keep == 0) return true;
+  int32_t disorder = 0;
+  for (int64_t i = 1; i < segment.keep; ++i) disorder |= indices[i] <= indices[i - 1];
+  return !disorder && indices[0] >= 0 && indices[segment.keep - 1] < segment.size;
+}
+
+int64_t count_below(const int32_t* indices, int64_t count, int64_t bound) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = (low + count) / 2;
+    if (indices[middle] < bound) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+template <class Format, class Real = typename Format::Real>
+void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, void* payloads,
+                   int64_t peers, Real divisor, int32_t* status) {
+  Buffer<int64_t> cursors(peers);
+  for (int64_t peer = 0; peer < peers; ++peer) {
+    const int32_t* indices = entries_of(bucket, segment, payloads, peer).indices;
+    cursors[peer] = chunk.begin ? count_below(indices, segment.keep, chunk.begin) : 0;
+  }
+
+  constexpr int64_t kTile = kTileBytes / sizeof(Real);
+  alignas(kVectorBytes) Real tile[kTile];
+  std::memset(tile, 0, smaller(kTile, chunk.end - chunk.begin) * sizeof(Real));
+  const Real scale = static_cast<Real>(segment.scale);
+  const int64_t keep = segment.keep;
+  Writer<Format> output(segment.gradient, is_streamed(bucket));
+  for (int64_t begin = chunk.begin; begin < chunk.end; begin += kTile) {
+    const int64_t end = smaller(begin + kTile, chunk.end);
+    for (int64_t peer = 0; peer < peers; ++peer) {
+      const Entries entries = entries_of(bucket, segment, payloads, peer);
+      int64_t i = cursors[peer];
+      for (; i < keep && entries.indices[i] < end; ++i) {
+        tile[entries.indices[i] - begin] += entries.values[i] / divisor * scale;
+      }
+      cursors[peer] = i;
+    }
+    for_vectors<kLanes<Real>>(0, end - begin, [&](int64_t at, int count) {
+      output.write(begin + at, load(tile + at, count), count);
+      store(tile + at, Vec<Real>{});
+    });
+  }
+  output.report(status);
+}
+
+}  // namespace
+
+void scatter_mean(const Bucket& bucket, void* payloads, int64_t peers, double divisor,
+                  int32_t* status, int threads) {
+  for (int64_t peer = 0; peer < peers; ++peer) {
+    for (int64_t number = 0; number < bucket.count; ++number) {
+      const Segment& segment = bucket.segments[number];
+      if (!is_well_formed(entries_of(bucket, segment, payloads, peer).indices, segment)) {
+        *status |= kDamaged;
+        return;
+      }
+    }
+  }
+  with_format(bucket.dtype, [&](auto format) {
+    using Format = decltype(format);
+    for_chunks(bucket, threads, [&](const Segment& segment, Chunk chunk) {
+      scatter_chunk<Format>(bucket, segment, chunk, payloads, peers,
+                            static_cast<typename Format::Real>(divisor), status);
+    });
+  });
+}
+
+}  // namespace gradcomp::GRADCOMP_ISA

@@ -1,0 +1,198 @@
+// Vectors of the instruction set's own width. Arithmetic on them is the compiler's; only what it
+// cannot express is written here, each with a portable form.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "common/arithmetic.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace gradcomp::GRADCOMP_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorOf<T, Lanes>::type;
+
+template <class To, class From>
+GRADCOMP_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+GRADCOMP_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+GRADCOMP_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Calls body(position, lanes in use) over [begin, end). Only the last call can be partial.
+template <int Lanes, class Body>
+GRADCOMP_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+  int64_t at = begin;
+  for (; at + Lanes <= end; at += Lanes) body(at, Lanes);
+  if (at < end) body(at, static_cast<int>(end - at));
+}
+
+// Reads `count` elements from any address. The other lanes are zero.
+template <class T, int Lanes = kLanes<T>>
+GRADCOMP_INLINE Vec<T, Lanes> load(const T* from, int count = Lanes) {
+  if (count == Lanes) {
+    Vec<T, Lanes> whole;
+    std::memcpy(&whole, from, sizeof whole);
+    return whole;
+  }
+  Vec<T, Lanes> part{};
+  std::memcpy(&part, from, count * sizeof(T));
+  return part;
+}
+
+template <class V>
+GRADCOMP_INLINE void store_past_cache(void* to, V vector) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64)
+    return _mm512_stream_si512(static_cast<__m512i*>(to), bit_cast<__m512i>(vector));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32)
+    return _mm256_stream_si256(static_cast<__m256i*>(to), bit_cast<__m256i>(vector));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof(V) == 16)
+    return _mm_stream_si128(static_cast<__m128i*>(to), bit_cast<__m128i>(vector));
+#endif
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// Writes `count` lanes to any address. A streaming store skips the cache, and so saves reading the
+// line that it overwrites; call finish_streaming() before another thread looks at it.
+template <class T, class V>
+GRADCOMP_INLINE void store(T* to, V vector, int count = sizeof(V) / sizeof(T),
+                           bool streaming = false) {
+  if (count * sizeof(T) != sizeof(V)) {
+    const V part = vector;
+    std::memcpy(static_cast<void*>(to), &part, count * sizeof(T));
+  } else if (streaming && reinterpret_cast<uintptr_t>(to) % sizeof(V) == 0) {
+    store_past_cache(to, vector);
+  } else {
+    std::memcpy(static_cast<void*>(to), &vector, sizeof vector);
+  }
+}
+
+GRADCOMP_INLINE void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+template <class T>
+GRADCOMP_INLINE Vec<T> lane_numbers() {
+  Vec<T> numbers{};
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+template <class T>
+GRADCOMP_INLINE int64_t sum_lanes(Vec<T> vector) {
+  T sum = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) sum += vector[lane];
+  return sum;
+}
+
+// Bit i is set where a[i] > b[i], for signed integers.
+template <class T>
+GRADCOMP_INLINE uint32_t greater_bits(Vec<T> a, Vec<T> b) {
+  if constexpr (sizeof(T) == 4) {
+#if defined(__AVX512F__)
+    return _mm512_cmpgt_epi32_mask(bit_cast<__m512i>(a), bit_cast<__m512i>(b));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(bit_cast<__m256>(a > b));
+#elif defined(__SSE2__)
+    return _mm_movemask_ps(bit_cast<__m128>(a > b));
+#endif
+  }
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) bits |= uint32_t{a[lane] > b[lane]} << lane;
+  return bits;
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// For each 8-bit mask, the numbers of its set bits, a byte each.
+struct SetBits {
+  uint64_t of[256] = {};
+  constexpr SetBits() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int bit = 7; bit >= 0; --bit) {
+        if (mask >> bit & 1) of[mask] = of[mask] << 8 | bit;
+      }
+    }
+  }
+};
+inline constexpr SetBits kSetBits;
+#endif
+
+// Writes the lanes that `bits` names, in order, and returns how many. It may write a whole vector,
+// so `to` needs that much room.
+template <class T>
+GRADCOMP_INLINE int compress(T* to, Vec<T> vector, uint32_t bits) {
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == 4) {
+#ifdef __AVX512F__
+    store(to, _mm512_maskz_compress_epi32(bits, bit_cast<__m512i>(vector)));
+#else
+    const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits.of[bits]));
+    store(to, _mm256_permutevar8x32_epi32(bit_cast<__m256i>(vector), order));
+#endif
+    return __builtin_popcount(bits);
+  }
+#endif
+  int count = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    to[count] = vector[lane];
+    count += bits >> lane & 1;
+  }
+  return count;
+}
+
+template <int Start, class V, int... Lane>
+GRADCOMP_INLINE V every_other(V a, V b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Start + 2 * Lane)...);
+#else
+  return __builtin_shuffle(a, b, V{(Start + 2 * Lane)...});
+#endif
+}
+
+// The larger of each neighbouring pair, over `a` followed by `b`.
+template <class T>
+GRADCOMP_INLINE Vec<T> pair_maxima(Vec<T> a, Vec<T> b) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+  return larger(every_other<0>(a, b, lanes), every_other<1>(a, b, lanes));
+}
+
+}  // namespace gradcomp::GRADCOMP_ISA

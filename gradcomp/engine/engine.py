@@ -1,0 +1,157 @@
+"""The life of a step: plan it, exchange it, then take it or drop it."""
+
+import functools
+import math
+
+from gradcomp import checkpoint
+from gradcomp.checkpoint import Saved, Shapes
+from gradcomp.engine.handshake import gather_json, shake_hands
+from gradcomp.engine.meter import Meter
+from gradcomp.engine.plan import Plan
+from gradcomp.engine.source import Outcome, Source
+from gradcomp.engine.step import Step
+from gradcomp.engine.store import Store
+from gradcomp.methods import Method
+from gradcomp.stats import Stats
+from gradcomp.transports import Transport
+
+
+class Engine:
+    """Runs one method for one source of gradients, and holds its state.
+
+    Whatever outdates the plan on one rank (a new tensor, a checkpoint) is announced in that step's
+    census. All ranks then drop the step, shake hands and run it again, so none is left waiting.
+    """
+
+    def __init__(self, method: Method, source: Source, transport: Transport) -> None:
+        self.method, self.source, self.transport = method, source, transport
+        self._store = Store()
+        self._meter = Meter()
+        self._steps = 0
+        self._shapes: Shapes = {}  # of every tensor seen so far
+        self._loaded: Saved | None = None  # a checkpoint, until the next handshake
+        self._plan: Plan | None = None
+        self._settings = method.settings()
+        self._step: Step | None = None
+        self._untaken: Outcome | None = None
+        method.streams.append(self)
+
+    def ready(self, name: str) -> None:
+        """Backward has finished this gradient, so its bucket may be able to leave."""
+        if self._plan is not None and self._settings == self.method.settings():
+            self._step = self._step or self._begin(self._plan)
+            self._step.ready(name)
+
+    def finish(self) -> Outcome:
+        """Completes the exchange. State changes only if `commit` follows."""
+        step, self._step = self._step, None
+        outcome = None
+        if self._plan is not None:
+            stale = (
+                self._loaded is not None
+                or self._settings != self.method.settings()
+                or self.source.changed(self._plan.bucket_of.keys())
+            )
+            outcome = (step or self._begin(self._plan)).finish(stale)
+        if outcome is None:
+            outcome = self._begin(self._shake_hands()).finish(stale=False)
+        if outcome is None:
+            raise RuntimeError("a gradient's shape, type or device is not its parameter's")
+        self._untaken = outcome
+        if not outcome.finite:
+            self.drop()
+        return outcome
+
+    def commit(self, rescale: float = 1.0) -> None:
+        """Takes the last exchange, if it was finite, with its new state times `rescale`."""
+        if self._untaken is not None:
+            self._store.commit(self._untaken.unused, rescale)
+            self._untaken = None
+            self._steps += 1
+            self._meter.totals.steps += 1
+
+    def drop(self) -> None:
+        """Forgets the last exchange, if it has not been taken."""
+        if self._untaken is not None:
+            self._untaken = None
+            self._meter.totals.skipped_steps += 1
+            self._store.drop()
+
+    def stateful(self) -> set[str]:
+        """The tensors whose state the last exchange would change."""
+        return self._store.written()
+
+    def _begin(self, plan: Plan) -> Step:
+        self.drop()
+        self._store.drop()
+        return Step(
+            self.method, plan, self._steps, self.source, self.transport, self._store, self._meter
+        )
+
+    def _shake_hands(self) -> Plan:
+        self._plan = None
+        slots = self.source.slots()
+        shapes = {slot.name: tuple(slot.shape) for slot in slots}
+        problem = None
+        try:
+            self._adopt(shapes)
+        except ValueError as error:
+            problem = str(error)
+
+        self._settings = self.method.settings()
+        settings = {
+            "the method": type(self.method).__name__,
+            **self._settings,
+            "op": "Sum" if self.source.sums else "Average",
+        }
+        share = functools.partial(gather_json, self.transport, meter=self._meter)
+        frozen = self.source.frozen()
+        agreed = shake_hands(share, settings, slots, frozen, self._steps, self._loaded, problem)
+
+        pieces = self._loaded.local if self._loaded else self._store.pieces()
+        self._store = Store(pieces if agreed.keeps_state else None)
+        self._shapes = {**(self._loaded.shapes if self._loaded else self._shapes), **shapes}
+        self._steps, self._loaded = agreed.steps, None
+        self._meter.settle()
+        self._plan = Plan(self.method, agreed.slots, f"gradcomp.{agreed.channel}")
+        return self._plan
+
+    def _adopt(self, shapes: Shapes) -> None:
+        """Finds the state for tensors with `shapes`. Raises ValueError if it does not fit them."""
+        if not self._shapes and self._loaded is None:
+            self._loaded = checkpoint.claim(self.method.unclaimed, shapes, self.source.partial)
+        for name, pieces in (self._loaded.local if self._loaded else self._store.pieces()).items():
+            for tensor in pieces.values():
+                if shapes.get(name, tensor.shape) != tensor.shape:
+                    raise ValueError(
+                        f"{name!r} has shape {shapes[name]}, but its state has "
+                        f"{tuple(tensor.shape)}; use a new method for other tensors"
+                    )
+
+    # What a method asks of its streams.
+
+    def snapshot(self) -> Saved | None:
+        if self._loaded is not None or not self._shapes:
+            return self._loaded
+        pieces = self._store.pieces()
+        local = {name: pieces.get(name, {}) for name in self._shapes}
+        return Saved(self.transport.rank, self.transport.size, self._steps, self._shapes, local)
+
+    def match(self, unclaimed: list[Saved]) -> Saved | None:
+        if not self._shapes:
+            return None
+        return checkpoint.claim(unclaimed, self._shapes, self.source.partial)
+
+    def restore(self, saved: Saved | None) -> None:
+        self.drop()
+        fresh = Saved(self.transport.rank, self.transport.size) if self._shapes else None
+        self._loaded = saved or fresh
+
+    def stats(self) -> Stats:
+        stats = self._meter.read(list(self._shapes))
+        squares = self._store.residual_squares()
+        for name, layer in stats.layers.items():
+            layer.residual_norm = math.sqrt(squares.get(name, 0.0))
+        stats.residual_norm = math.sqrt(sum(squares.values()))
+        stats.state_bytes = self._store.nbytes()
+        return stats

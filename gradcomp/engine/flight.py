@@ -1,0 +1,111 @@
+"""Performs the rounds that one exchange asks for."""
+
+import time
+from collections.abc import Generator
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradcomp.engine.meter import Meter
+from gradcomp.protocol import AllGather, AllReduce, Round
+from gradcomp.segments import Layout
+from gradcomp.transports import Handle, Transport
+from gradcomp.transports.base import Finished
+
+Result = TypeVar("Result")
+
+
+class Flight(Generic[Result]):
+    """An exchange under way. Making it issues the first round."""
+
+    def __init__(
+        self,
+        exchange: Generator[Round, Tensor, Result],
+        transport: Transport,
+        tag: str,
+        meter: Meter,
+        layout: Layout | None = None,
+    ) -> None:
+        self._exchange, self._transport, self._tag = exchange, transport, tag
+        self._meter, self._layout = meter, layout
+        self._issued = 0
+        self._handle: Handle | None = None
+        self.followed = False  # whether the round in flight says that another comes next
+        self._resume(None)
+
+    @property
+    def landed(self) -> bool:
+        return self._handle is None
+
+    def answered(self) -> bool:
+        """Whether `advance` would not have to wait."""
+        return self._handle is None or self._handle.done()
+
+    def advance(self) -> None:
+        """Waits for the round in flight, then runs the exchange to its next round or its end."""
+        if self._handle is not None:
+            self._resume(self._wait(self._handle))
+
+    def abandon(self) -> None:
+        """Lets the round in flight end, and throws its answer away."""
+        if self._handle is not None:
+            self._wait(self._handle)
+
+    def complete(self) -> Result:
+        while not self.landed:
+            self.advance()
+        return self._result
+
+    def _wait(self, handle: Handle) -> Tensor:
+        self._handle, self.followed = None, False
+        start = time.perf_counter()
+        answer = handle.wait()
+        self._meter.totals.wait_seconds += time.perf_counter() - start
+        return answer
+
+    def _resume(self, answer: Tensor | None) -> None:
+        start = time.perf_counter()
+        try:
+            with torch.no_grad():
+                request = next(self._exchange) if answer is None else self._exchange.send(answer)
+        except StopIteration as end:
+            self._result: Result = end.value
+            return
+        finally:
+            self._meter.totals.codec_seconds += time.perf_counter() - start
+        self._handle, self.followed = self._issue(request), request.followed
+        if self._layout is not None:
+            self._meter.charge(self._layout, request)
+
+    def _issue(self, request: Round) -> Handle:
+        transport, tag = self._transport, f"{self._tag}.{self._issued}"
+        self._issued += 1
+        size = transport.size
+        if isinstance(request, AllReduce):
+            if request.payload.numel() == 0:
+                return Finished(request.payload)
+            self._meter.sent(ring_bytes(transport.allreduce_bytes(request.payload), size))
+            return transport.allreduce(request.payload, tag)
+        if isinstance(request, AllGather):
+            if request.payload.dtype is not torch.uint8 or request.payload.dim() != 1:
+                raise TypeError("AllGather takes a flat uint8 tensor; use .view(torch.uint8)")
+            sizes = request.sizes or [request.payload.numel()] * size
+            if not any(sizes):
+                return Finished(request.payload)
+            self._meter.sent(request.payload.numel() * (size - 1))
+            return transport.allgather(request.payload, sizes, tag)
+        raise TypeError(f"an exchange must yield AllReduce or AllGather, not {request!r}")
+
+
+def ring_bytes(nbytes: int, size: int) -> int:
+    """What each rank sends in a ring allreduce."""
+    return 2 * nbytes * (size - 1) // size
+
+
+def to_payload(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(payload: Tensor) -> bytes:
+    return bytes(payload.tolist())

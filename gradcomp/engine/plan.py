@@ -1,0 +1,44 @@
+"""Fuses tensors into buckets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradcomp.methods import Method
+from gradcomp.protocol import Route
+from gradcomp.segments import Layout, Slot
+
+
+@dataclass(frozen=True)
+class Bucket:
+    layout: Layout
+    route: Route
+
+
+class Plan:
+    """The buckets that all ranks agreed on, in the order in which backward should fill them."""
+
+    def __init__(self, method: Method, slots: Sequence[Slot], channel: str) -> None:
+        self.channel = channel  # keeps these collectives apart from any others
+        self.buckets = _fuse(method, slots[::-1])
+        self.names = [name for bucket in self.buckets for name in bucket.layout.names]
+        self.bucket_of = {
+            name: number
+            for number, bucket in enumerate(self.buckets)
+            for name in bucket.layout.names
+        }
+
+
+def _fuse(method: Method, slots: Sequence[Slot]) -> list[Bucket]:
+    groups: list[tuple[Route, list[int]]] = []
+    filling: dict[object, tuple[list[int], int]] = {}  # an open bucket and its bytes, by kind
+    for position, slot in enumerate(slots):
+        route = method.route(slot)
+        kind, nbytes = (route, slot.dtype, slot.device), slot.numel * slot.dtype.itemsize
+        members, held = filling.get(kind, ([], 0))
+        if not members or held + nbytes > method.bucket_bytes:
+            members, held = [], 0
+            groups.append((route, members))
+        members.append(position)
+        filling[kind] = members, held + nbytes
+    groups.sort(key=lambda group: group[1][-1])
+    return [Bucket(Layout([slots[i] for i in members]), route) for route, members in groups]

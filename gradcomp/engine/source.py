@@ -1,0 +1,46 @@
+"""What an integration tells the engine, and what it gets back."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from gradcomp.protocol import Momentum
+from gradcomp.segments import Slot
+
+
+class Source(Protocol):
+    """Where gradients come from."""
+
+    sums: bool  # whether the user wants the ranks' sum, not their mean
+    partial: bool  # whether a step may hold only some of the tensors that have state
+
+    def slots(self) -> list[Slot]:
+        """Every tensor, in the model's order. Asked at each handshake."""
+
+    def frozen(self) -> Collection[str]:
+        """The tensors for which this rank expects no gradient."""
+
+    def changed(self, planned: Collection[str]) -> bool:
+        """Whether an exchange of the `planned` tensors, as begun, would now be the wrong one."""
+
+    def gradients(self, names: Sequence[str]) -> list[Tensor | None]: ...
+
+    def momentum(self, names: Sequence[str]) -> Sequence[Momentum] | None:
+        """The optimizer's rule for each, or None if no optimizer will see `Outcome.momentum`."""
+
+    def loss_scale(self) -> float: ...
+
+
+@dataclass
+class Outcome:
+    """A finished exchange. Dense gradients were overwritten in place."""
+
+    finite: bool = True
+    # Results for tensors whose gradient on this rank was missing or sparse.
+    replaced: dict[str, Tensor] = field(default_factory=dict)
+    # Tensors with no gradient on any rank. They have no result, and their state stays.
+    unused: set[str] = field(default_factory=set)
+    # The momentum that is already in a result, which is `shrink` times the update.
+    momentum: dict[str, Momentum] = field(default_factory=dict)

@@ -1,0 +1,121 @@
+"""One step's exchange of all buckets, in an order that is the same on every rank."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradcomp.engine.flight import Flight, ring_bytes
+from gradcomp.engine.intake import Intake
+from gradcomp.engine.meter import Meter
+from gradcomp.engine.plan import Bucket, Plan
+from gradcomp.engine.source import Outcome, Source
+from gradcomp.engine.store import Store
+from gradcomp.methods import Method
+from gradcomp.protocol import DAMAGED, NON_FINITE, Context
+from gradcomp.transports import Transport
+
+
+class Step:
+    """Buckets start in the plan's order, and each start is followed by the next round of every
+    earlier bucket that has announced one. That order never depends on timing: during backward the
+    step goes as far along it as it can without waiting, and `finish` waits for the rest.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        plan: Plan,
+        number: int,
+        source: Source,
+        transport: Transport,
+        store: Store,
+        meter: Meter,
+    ) -> None:
+        self._method, self._plan, self._number = method, plan, number
+        self._source, self._transport, self._store, self._meter = source, transport, store, meter
+        self._intake = Intake()
+        self._loss_scale = functools.cache(source.loss_scale)
+        self._status: dict[torch.device, Tensor] = {}
+        self._contexts: list[Context] = []
+        self._flights: list[Flight[None]] = []
+        self._awaited: list[set[str]] | None = None  # by bucket, the gradients yet to come
+        self._schedule = self._issue_in_order()
+
+    def ready(self, name: str) -> None:
+        """Backward has finished this gradient."""
+        if self._awaited is None:
+            frozen = set(self._source.frozen())
+            self._awaited = [set(bucket.layout.names) - frozen for bucket in self._plan.buckets]
+        if name in self._plan.bucket_of:
+            self._awaited[self._plan.bucket_of[name]].discard(name)
+        if self._method.overlaps:
+            next(self._schedule, None)
+
+    def finish(self, stale: bool) -> Outcome | None:
+        """None, with the gradients untouched, if this rank or another found the plan `stale`."""
+        self._awaited = None
+        for _ in self._schedule:
+            pass
+        tag = f"{self._plan.channel}.census"
+        census = Flight(self._intake.census(stale), self._transport, tag, self._meter).complete()
+        self._meter.totals.payload_bytes += census.nbytes
+        if census.stale:
+            for flight in self._flights:
+                flight.abandon()
+            return None
+
+        while flying := [flight for flight in self._flights if not flight.landed]:
+            for flight in flying:
+                flight.advance()
+        status = functools.reduce(int.__or__, map(int, self._status.values()), 0)
+        if status & DAMAGED:
+            raise RuntimeError("a payload arrived damaged; the step was dropped")
+
+        outcome = Outcome(finite=not status & NON_FINITE)
+        self._intake.deliver(census, outcome)
+        for context in self._contexts:
+            layout = context.gradients.layout
+            self._meter.averaged(layout, ring_bytes(layout.nbytes, context.size))
+            for name, rule in zip(layout.names, context.applied_momentum or ()):
+                if rule.beta:
+                    outcome.momentum[name] = rule
+        return outcome
+
+    def _issue_in_order(self) -> Iterator[None]:
+        """Yields wherever it would have to wait, for as long as backward is running."""
+        if not self._method.overlaps:
+            self._contexts = [self._context(bucket) for bucket in self._plan.buckets]
+            self._method.prepare(self._contexts)
+        for number, bucket in enumerate(self._plan.buckets):
+            while self._awaited and self._awaited[number]:
+                # Polling is also what moves some transports along.
+                if self._flights:
+                    self._flights[-1].answered()
+                yield
+            if self._method.overlaps:
+                self._contexts.append(self._context(bucket))
+            earlier = [flight for flight in self._flights if flight.followed]
+            exchange, tag = bucket.route(self._contexts[number]), f"{self._plan.channel}.{number}"
+            self._flights.append(Flight(exchange, self._transport, tag, self._meter, bucket.layout))
+            for flight in earlier:
+                while self._awaited and not flight.answered():
+                    yield
+                flight.advance()
+
+    def _context(self, bucket: Bucket) -> Context:
+        layout, source, size = bucket.layout, self._source, self._transport.size
+        if layout.device not in self._status:
+            self._status[layout.device] = torch.zeros(1, dtype=torch.int32, device=layout.device)
+        return Context(
+            gradients=self._intake.take(layout, source.gradients(layout.names)),
+            step=self._number,
+            rank=self._transport.rank,
+            size=size,
+            divisor=1 if source.sums else size,
+            status=self._status[layout.device],
+            state=functools.partial(self._store.state, layout),
+            loss_scale=self._loss_scale,
+            optimizer_momentum=functools.partial(source.momentum, layout.names),
+        )

@@ -1,0 +1,69 @@
+"""One rank's state, keyed by tensor name.
+
+A step writes new state beside the old, and taking the step swaps the two. Dropping it costs
+nothing, whichever bucket turned out to hold an overflow.
+"""
+
+from collections.abc import Collection
+
+from gradcomp import ops
+from gradcomp.checkpoint import Pieces
+from gradcomp.segments import Layout, Segments, State
+
+
+class Store:
+    def __init__(self, pieces: Pieces | None = None) -> None:
+        self._loose: Pieces = pieces or {}  # state that no current bucket has asked for
+        self._bound: dict[tuple[Layout, str], State] = {}
+        self._written: set[tuple[Layout, str]] = set()
+
+    def state(self, layout: Layout, piece: str) -> State:
+        """The piece for a bucket, whose `new` side the caller is about to fill."""
+        key = layout, piece
+        if key not in self._bound:
+            dtype = layout.state_dtype
+            old, new = ([slot.empty(dtype) for slot in layout.slots] for _ in range(2))
+            for name, tensor in zip(layout.names, old):
+                known = self._loose.get(name, {}).pop(piece, None)
+                tensor.zero_() if known is None else tensor.copy_(known)
+            self._bound[key] = State(Segments(layout, old, dtype), Segments(layout, new, dtype))
+        self._written.add(key)
+        return self._bound[key]
+
+    def written(self) -> set[str]:
+        """The tensors that have new state waiting."""
+        return {name for layout, _ in self._written for name in layout.names}
+
+    def commit(self, unused: Collection[str], rescale: float) -> None:
+        for key in self._written:
+            layout, (old, new) = key[0], self._bound[key]
+            for tensor in new.tensors if rescale != 1 else ():
+                tensor.mul_(rescale)
+            if unused and not set(unused).isdisjoint(layout.names):
+                pairs = zip(layout.names, old.tensors, new.tensors)
+                sides = zip(*((b, a) if name in unused else (a, b) for name, a, b in pairs))
+                old, new = (Segments(layout, side, layout.state_dtype) for side in sides)
+            self._bound[key] = State(new, old)
+        self._written.clear()
+
+    def drop(self) -> None:
+        self._written.clear()
+
+    def pieces(self) -> Pieces:
+        """The committed state, not copied."""
+        pieces = {name: dict(held) for name, held in self._loose.items() if held}
+        for (layout, piece), state in self._bound.items():
+            for name, tensor in zip(layout.names, state.old.tensors):
+                pieces.setdefault(name, {})[piece] = tensor
+        return pieces
+
+    def nbytes(self) -> int:
+        spare = sum(tensor.nbytes for state in self._bound.values() for tensor in state.new.tensors)
+        return spare + sum(t.nbytes for held in self.pieces().values() for t in held.values())
+
+    def residual_squares(self) -> dict[str, float]:
+        squares: dict[str, float] = {}
+        for (layout, piece), state in self._bound.items():
+            if piece == "residual":
+                squares.update(zip(layout.names, ops.sum_squares(state.old).tolist()))
+        return squares

@@ -1,0 +1,1 @@
+"""The ways in. Each adapts a caller to the engine."""

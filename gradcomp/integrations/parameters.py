@@ -1,0 +1,73 @@
+"""An optimizer's parameters, as a source of gradients."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradcomp.integrations import sgd
+from gradcomp.integrations.loss_scale import LossScale
+from gradcomp.protocol import Momentum
+from gradcomp.segments import Slot
+
+
+class Parameters:
+    partial = False
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        names: Mapping[Tensor, str],
+        scale: LossScale,
+        is_sgd: bool,
+        sums: bool,
+    ) -> None:
+        self.sums = sums
+        self.outdated = False  # set when a bucket has left with a gradient that changed afterwards
+        self.assumed_scale: float | None = None  # the loss scale that the last exchange took out
+        self._optimizer, self._given_names = optimizer, names
+        self._scale, self._is_sgd = scale, is_sgd
+        self._list()
+
+    def slots(self) -> list[Slot]:
+        self._list()
+        return [Slot.of(name, parameter) for name, parameter in self.by_name.items()]
+
+    def frozen(self) -> Collection[str]:
+        return [name for name, p in self.by_name.items() if not p.requires_grad and p.grad is None]
+
+    def changed(self, planned: Collection[str]) -> bool:
+        if self.outdated or self._identities() != self._listed:
+            return True
+        return len(planned) < len(self.by_name) and any(
+            p.grad is not None for name, p in self.by_name.items() if name not in planned
+        )
+
+    def gradients(self, names: Sequence[str]) -> list[Tensor | None]:
+        return [self.by_name[name].grad if name in self.by_name else None for name in names]
+
+    def momentum(self, names: Sequence[str]) -> Sequence[Momentum]:
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        if not self._is_sgd or len(groups) != len(self._listed):  # if so, the step is run again
+            return [Momentum()] * len(names)
+        return [
+            sgd.momentum_of(optimizer, groups[self._group_of[name]], self.by_name[name])
+            for name in names
+        ]
+
+    def loss_scale(self) -> float:
+        self.assumed_scale = self._scale.current()
+        return self.assumed_scale
+
+    def _list(self) -> None:
+        self.name_of: dict[Tensor, str] = {}
+        self._group_of: dict[str, int] = {}
+        for i, group in enumerate(self._optimizer.param_groups):
+            for j, parameter in enumerate(group["params"]):
+                name = self._given_names.get(parameter, f"param_groups.{i}.{j}")
+                self._group_of[self.name_of.setdefault(parameter, name)] = i
+        self.by_name = {name: parameter for parameter, name in self.name_of.items()}
+        self._listed = self._identities()
+
+    def _identities(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self._optimizer.param_groups]

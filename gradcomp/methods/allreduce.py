@@ -1,0 +1,36 @@
+"""The dense exchange, which every method needs for small tensors and its warm-up."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradcomp import ops
+from gradcomp.protocol import AllReduce, Context, Exchange
+
+
+def allreduce_gradients(context: Context) -> Exchange:
+    """The plain mean, with no state."""
+    count = len(context.gradients.layout)
+    return allreduce_waiting(context, ops.Feedback([context.gain] * count), [1.0] * count)
+
+
+def allreduce_waiting(
+    context: Context, feedback: ops.Feedback, scale: Sequence[float], masking: bool = False
+) -> Exchange:
+    """The mean of everything that waits to be sent, times `scale`."""
+    if (early := early_divisor(context)) != 1:
+        scale = [value / early for value in scale]
+    yield from allreduce_flat(context, ops.flatten(context.gradients, feedback, scale, masking))
+
+
+def allreduce_flat(context: Context, flat: Tensor) -> Exchange:
+    """The mean of a flat buffer that has been divided by `early_divisor`."""
+    total = yield AllReduce(flat)
+    divisor = context.divisor // early_divisor(context)
+    ops.unflatten(total, context.gradients, divisor, context.status)
+
+
+def early_divisor(context: Context) -> int:
+    """A sum in float16 overflows long before the mean does, so that type is divided first."""
+    return context.divisor if context.gradients.dtype is torch.float16 else 1

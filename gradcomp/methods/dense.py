@@ -1,0 +1,16 @@
+"""No compression."""
+
+from gradcomp.methods.allreduce import allreduce_gradients
+from gradcomp.methods.base import Method
+from gradcomp.protocol import Context, Exchange, Route
+from gradcomp.segments import Slot
+
+
+class Dense(Method):
+    """The exact mean, in buckets: the baseline, with the same statistics as any method."""
+
+    def route(self, slot: Slot) -> Route:
+        return self.exchange
+
+    def exchange(self, context: Context) -> Exchange:
+        return allreduce_gradients(context)

@@ -1,0 +1,97 @@
+"""How a method talks to the engine: it is handed a context, and yields the rounds it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp.segments import Segments, State
+
+# Bits of a step's status word, as in csrc/common/segment.h.
+NON_FINITE = 1
+DAMAGED = 2
+
+
+@dataclass(frozen=True)
+class Round:
+    """One collective.
+
+    `shares` gives each tensor's bytes of the payload, for statistics; by default they follow size.
+    `followed` says that another round comes next, which may then start during backward. It must
+    be the same on all ranks.
+    """
+
+    payload: Tensor
+    shares: Sequence[float] | None = None
+    followed: bool = False
+
+
+@dataclass(frozen=True)
+class AllReduce(Round):
+    """Answered with the sum over ranks of a flat floating-point payload, which it may overwrite."""
+
+
+@dataclass(frozen=True)
+class AllGather(Round):
+    """Answered with all ranks' flat uint8 payloads, end to end in rank order.
+
+    Payloads are of one length, unless `sizes` lists each rank's.
+    """
+
+    sizes: Sequence[int] | None = None
+
+
+Exchange = Generator[Round, Tensor, None]
+
+
+def gather_ragged(payload: Tensor) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
+    """Every rank's payload, where lengths differ. Use it with `yield from`."""
+    length = torch.tensor([payload.numel()], dtype=torch.int64)
+    lengths = yield AllGather(length.view(torch.uint8), followed=True)
+    sizes = lengths.view(torch.int64).tolist()
+    gathered = yield AllGather(payload, sizes=sizes)
+    return tuple(gathered.split(sizes))
+
+
+class Momentum(NamedTuple):
+    """A momentum rule, in the convention of torch.optim.SGD."""
+
+    beta: float = 0.0
+    nesterov: bool = False
+    dampening: float = 0.0
+
+    @property
+    def shrink(self) -> float:
+        """What brings an update made with this rule back to the scale of a gradient."""
+        return (1 - self.beta) / (1 - self.dampening) if self.beta < 1 > self.dampening else 1.0
+
+
+@dataclass
+class Context:
+    """One bucket's exchange in one step.
+
+    A method reads `gradients`, yields its rounds, and only after the last overwrites `gradients`
+    with the ranks' sum over `divisor`. It must get the same bits on every rank, and set NON_FINITE
+    in `status` if any of them is not finite, as the ops that decode do.
+    """
+
+    gradients: Segments
+    step: int  # steps taken before this one
+    rank: int
+    size: int
+    divisor: int  # `size`, or 1 where the user asked for a sum
+    status: Tensor
+    state: Callable[[str], State]  # a named piece of this rank's state, zero at first
+    loss_scale: Callable[[], float]
+    # The wrapped optimizer's rule for each tensor, or None if there is no optimizer.
+    optimizer_momentum: Callable[[], Sequence[Momentum] | None]
+    gain: float = 1.0  # multiplies the gradients as they are read
+    # Set by a method whose result has momentum in it, so that the optimizer does not add its own.
+    applied_momentum: Sequence[Momentum] | None = None
+
+
+Route = Callable[[Context], Exchange]

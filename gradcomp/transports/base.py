@@ -1,0 +1,58 @@
+"""What the engine needs of a transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Handle(Protocol):
+    """A collective in flight."""
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+
+    def wait(self) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The handle of a collective that had nothing to wait for."""
+
+    result: Tensor
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> Tensor:
+        return self.result
+
+
+class Transport(ABC):
+    """Every rank issues the same collectives in the same order, under the same tags.
+
+    No two collectives in flight share a tag, and payloads are never empty on all ranks. Transports
+    that connect the same ranks compare equal.
+    """
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def allreduce(self, payload: Tensor, tag: str) -> Handle:
+        """The sum, with the same bits on every rank and in every run. May overwrite `payload`."""
+
+    @abstractmethod
+    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        """All ranks' bytes end to end, given how many each has."""
+
+    def allreduce_bytes(self, payload: Tensor) -> int:
+        """The size in which `allreduce` carries `payload`."""
+        return payload.nbytes

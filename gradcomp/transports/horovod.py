@@ -1,0 +1,111 @@
+"""Collectives on Horovod's public API."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcomp.transports.base import Handle, Transport
+
+_MAX_COUNT = 2**31 - 1  # Horovod hands counts to MPI as C ints
+_POLL_SECONDS = 5e-5
+
+
+class Horovod(Transport):
+    """The ranks of a Horovod process set; by default all of them. Call `hvd.init()` first."""
+
+    def __init__(self, process_set: Any = None) -> None:
+        try:
+            import horovod.torch as hvd
+        except ImportError as error:
+            raise ImportError(
+                "Horovod is missing; build it with `python -m gradcomp install-horovod`"
+            ) from error
+        if not hvd.is_initialized():
+            raise RuntimeError("call hvd.init() before using Horovod as a transport")
+        if process_set is None:
+            process_set = hvd.global_process_set
+        if not isinstance(process_set, hvd.ProcessSet):
+            raise TypeError(f"process_set must be an hvd.ProcessSet, not {process_set!r}")
+        if process_set.process_set_id is None or not process_set.included():
+            raise ValueError(f"rank {hvd.rank()} is not in a registered {process_set}")
+        self._hvd = hvd
+        self._set = process_set
+        self._allreduces: list[_Operation] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Horovod) and self._set.ranks == other._set.ranks
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._set.ranks))
+
+    @property
+    def rank(self) -> int:
+        return int(self._set.rank())
+
+    @property
+    def size(self) -> int:
+        return int(self._set.size())
+
+    def allreduce(self, payload: Tensor, tag: str) -> Handle:
+        hvd = self._hvd
+        carried = payload.float() if payload.dtype is torch.bfloat16 else payload
+        return _Operation(
+            hvd,
+            lambda: hvd.allreduce_async_(carried, name=tag, op=hvd.Sum, process_set=self._set),
+            payload.dtype,
+            # Horovod fuses allreduces that happen to meet, which changes the order of the sum from
+            # run to run. One at a time keeps it fixed. Two ranks have only one order.
+            queue=self._allreduces if self.size > 2 else [],
+        )
+
+    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        if sum(sizes) > _MAX_COUNT:
+            raise ValueError(
+                f"Horovod cannot gather {sum(sizes):,} bytes at once; lower the density"
+            )
+        hvd = self._hvd
+        return _Operation(
+            hvd,
+            lambda: hvd.allgather_async(payload, name=tag, process_set=self._set),
+            payload.dtype,
+            queue=[],
+        )
+
+    def allreduce_bytes(self, payload: Tensor) -> int:
+        return payload.nbytes * (2 if payload.dtype is torch.bfloat16 else 1)
+
+
+class _Operation:
+    """A collective that starts once those ahead of it in `queue` are done."""
+
+    def __init__(
+        self, hvd: Any, start: Callable[[], int], dtype: torch.dtype, queue: list[_Operation]
+    ) -> None:
+        self._hvd, self._start, self._dtype, self._queue = hvd, start, dtype, queue
+        self._handle: int | None = None
+        self._finished = False
+        queue.append(self)
+        self.done()
+
+    def done(self) -> bool:
+        while self._queue and self._queue[0]._poll():
+            del self._queue[0]
+        return self._finished
+
+    def wait(self) -> Tensor:
+        # Horovod's own wait spins, and takes a core from the thread that does the work.
+        while not self.done():
+            time.sleep(_POLL_SECONDS)
+        result: Tensor = self._hvd.synchronize(self._handle)
+        return result.to(self._dtype)
+
+    def _poll(self) -> bool:
+        if self._handle is None:
+            self._handle = self._start()
+        self._finished = self._hvd.poll(self._handle)
+        return self._finished

@@ -1,0 +1,133 @@
+"""Ranks inside one process, for studying and testing methods without a launcher."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradcomp.transports.base import Finished, Handle, Transport
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Lone(Transport):
+    """A world of one."""
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def allreduce(self, payload: Tensor, tag: str) -> Handle:
+        return Finished(payload)
+
+    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        return Finished(payload)
+
+
+def run_in_threads(size: int, work: Callable[[Transport], Result]) -> list[Result]:
+    """Calls `work(transport)` as each of `size` ranks, and returns their results in rank order.
+
+    Collectives are matched by order, as in MPI. If a rank raises, or returns while others wait for
+    it, they raise too, and the first error is raised here.
+    """
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+    world = _World(size)
+    errors: list[BaseException] = []
+
+    def run(rank: int) -> Result:
+        try:
+            return work(_Thread(world, rank))
+        except BaseException as error:
+            errors.append(error)
+            raise
+        finally:
+            with world.changed:
+                world.left.add(rank)
+                world.changed.notify_all()
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(run, rank) for rank in range(size)]
+    if errors:
+        raise errors[0]
+    return [future.result() for future in futures]
+
+
+@dataclass
+class _Meeting:
+    tag: str
+    payloads: dict[int, Tensor] = field(default_factory=dict)
+    result: Tensor | None = None
+
+
+class _World:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.changed = threading.Condition()
+        self.issued: Counter[int] = Counter()  # by rank
+        self.open: dict[int, _Meeting] = {}  # by position in the order
+        self.left: set[int] = set()
+
+
+class _Thread(Transport):
+    def __init__(self, world: _World, rank: int) -> None:
+        self._world, self._rank = world, rank
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._world.size
+
+    def allreduce(self, payload: Tensor, tag: str) -> Handle:
+        return self._join(payload, tag, functools.partial(functools.reduce, torch.add))
+
+    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        return self._join(payload, tag, torch.cat)
+
+    def _join(self, payload: Tensor, tag: str, combine: Callable[[list[Tensor]], Tensor]) -> Handle:
+        world = self._world
+        with world.changed:
+            position = world.issued[self._rank]
+            world.issued[self._rank] += 1
+            meeting = world.open.setdefault(position, _Meeting(tag))
+            if meeting.tag != tag:
+                raise RuntimeError(f"rank {self._rank} issued {tag}, and another {meeting.tag}")
+            meeting.payloads[self._rank] = payload
+            if len(meeting.payloads) == world.size:
+                meeting.result = combine([meeting.payloads[rank] for rank in range(world.size)])
+                del world.open[position]
+                world.changed.notify_all()
+        return _Ticket(world, meeting)
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    world: _World
+    meeting: _Meeting
+
+    def done(self) -> bool:
+        return self.meeting.result is not None
+
+    def wait(self) -> Tensor:
+        with self.world.changed:
+            while self.meeting.result is None:
+                if absent := self.world.left - self.meeting.payloads.keys():
+                    raise RuntimeError(f"rank {min(absent)} left before {self.meeting.tag}")
+                self.world.changed.wait()
+        return self.meeting.result.clone()
