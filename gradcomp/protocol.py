@@ -86,6 +86,8 @@ class Context:
     divisor: int  # `size`, or 1 where the user asked for a sum
     status: Tensor
     state: Callable[[str], State]  # a named piece of this rank's state, zero at first
+    # Flat memory for this step alone. Asking for the same at every step saves its page faults.
+    scratch: Callable[[int, torch.dtype], Tensor]
     loss_scale: Callable[[], float]
     # The wrapped optimizer's rule for each tensor, or None if there is no optimizer.
     optimizer_momentum: Callable[[], Sequence[Momentum] | None]

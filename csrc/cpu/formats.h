@@ -98,6 +98,7 @@ template <class Format>
 class Writer {
  public:
   using Real = typename Format::Real;
+  using Key = typename Format::Key;
 
   Writer(void* data, bool streaming)
       : data_(static_cast<typename Format::Stored*>(data)), streaming_(streaming) {}
@@ -106,19 +107,21 @@ class Writer {
     const auto stored = Format::narrow(values);
     store(data_ + at, stored, count, streaming_);
     const Vec<Real> rounded = Format::widen(stored);
-    not_finite_ |= bit_cast<Vec<typename Format::Key>>(rounded - rounded);
+    not_finite_ |= bit_cast<Vec<Key>>(rounded - rounded);
   }
 
   GRADCOMP_INLINE void report(int32_t* status) const {
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      if (not_finite_[lane]) __atomic_fetch_or(status, kNonFinite, __ATOMIC_RELAXED);
+    // Indexing the lanes would keep the vector in memory throughout the caller's loop.
+    const Vec<Key> zero{};
+    if (greater_bits<Key>(zero, not_finite_ != zero)) {
+      __atomic_fetch_or(status, kNonFinite, __ATOMIC_RELAXED);
     }
   }
 
  private:
   typename Format::Stored* data_;
   bool streaming_;
-  Vec<typename Format::Key> not_finite_{};  // x - x has no bit set exactly when x is finite
+  Vec<Key> not_finite_{};  // x - x has no bit set exactly when x is finite
 };
 
 }  // namespace gradcomp::GRADCOMP_ISA

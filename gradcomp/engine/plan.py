@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradcomp.engine.scratch import Scratch
 from gradcomp.methods import Method
 from gradcomp.protocol import Route
 from gradcomp.segments import Layout, Slot
@@ -20,7 +21,7 @@ class Plan:
     def __init__(self, method: Method, slots: Sequence[Slot], channel: str) -> None:
         self.channel = channel  # keeps these collectives apart from any others
         self.buckets = _fuse(method, slots[::-1])
-        self.names = [name for bucket in self.buckets for name in bucket.layout.names]
+        self.scratch = Scratch()
         self.bucket_of = {
             name: number
             for number, bucket in enumerate(self.buckets)

@@ -69,6 +69,7 @@ class Step:
         while flying := [flight for flight in self._flights if not flight.landed]:
             for flight in flying:
                 flight.advance()
+        self._plan.scratch.recycle()
         status = functools.reduce(int.__or__, map(int, self._status.values()), 0)
         if status & DAMAGED:
             raise RuntimeError("a payload arrived damaged; the step was dropped")
@@ -116,6 +117,7 @@ class Step:
             divisor=1 if source.sums else size,
             status=self._status[layout.device],
             state=functools.partial(self._store.state, layout),
+            scratch=functools.partial(self._plan.scratch.take, layout.device),
             loss_scale=self._loss_scale,
             optimizer_momentum=functools.partial(source.momentum, layout.names),
         )

@@ -6,6 +6,8 @@ nothing, whichever bucket turned out to hold an overflow.
 
 from collections.abc import Collection
 
+import torch
+
 from gradcomp import ops
 from gradcomp.checkpoint import Pieces
 from gradcomp.segments import Layout, Segments, State
@@ -22,7 +24,8 @@ class Store:
         key = layout, piece
         if key not in self._bound:
             dtype = layout.state_dtype
-            old, new = ([slot.empty(dtype) for slot in layout.slots] for _ in range(2))
+            with torch.inference_mode(False):  # later steps may run outside it
+                old, new = ([slot.empty(dtype) for slot in layout.slots] for _ in range(2))
             for name, tensor in zip(layout.names, old):
                 known = self._loose.get(name, {}).pop(piece, None)
                 tensor.zero_() if known is None else tensor.copy_(known)

@@ -21,7 +21,9 @@ def allreduce_waiting(
     """The mean of everything that waits to be sent, times `scale`."""
     if (early := early_divisor(context)) != 1:
         scale = [value / early for value in scale]
-    yield from allreduce_flat(context, ops.flatten(context.gradients, feedback, scale, masking))
+    flat = context.scratch(context.gradients.layout.numel, context.gradients.dtype)
+    ops.flatten(context.gradients, feedback, scale, flat, masking)
+    yield from allreduce_flat(context, flat)
 
 
 def allreduce_flat(context: Context, flat: Tensor) -> Exchange:

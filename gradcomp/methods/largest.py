@@ -4,8 +4,6 @@ import functools
 import math
 from collections.abc import Sequence
 
-import torch
-
 from gradcomp import ops
 from gradcomp.methods.allreduce import allreduce_flat, allreduce_waiting, early_divisor
 from gradcomp.protocol import AllGather, Context, Exchange
@@ -31,7 +29,7 @@ def exchange_largest(
             payloads, context.size, keep, gradients, context.divisor, scale, context.status
         )
     else:  # the same selection, with its zeros, is the smaller message
-        flat = torch.empty(layout.numel, dtype=layout.dtype, device=layout.device)
+        flat = context.scratch(layout.numel, layout.dtype)
         ops.scatter_mean(
             payload, 1, keep, layout.views(flat), early_divisor(context), scale, context.status
         )

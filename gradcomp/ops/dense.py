@@ -11,21 +11,24 @@ from gradcomp.segments import Segments
 
 
 def flatten(
-    gradients: Segments, feedback: Feedback, scale: Sequence[float], masking: bool = False
-) -> Tensor:
-    """All waiting values times `scale`, end to end, in the gradients' type.
+    gradients: Segments,
+    feedback: Feedback,
+    scale: Sequence[float],
+    flat: Tensor,
+    masking: bool = False,
+) -> None:
+    """Fills `flat` with all waiting values times `scale`, end to end, in the gradients' type.
 
     Everything is sent, so the new residual is zero, and with `masking` the new momentum too.
     """
     layout = gradients.layout
     columns = feedback.columns(gradients)
-    flat = torch.empty(layout.numel, dtype=gradients.dtype, device=layout.device)
+    backend.check_buffer("the dense payload", flat, gradients.dtype, layout.numel, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(gradients, scale=scale, **columns)
         kernels.flatten(table, flat.data_ptr(), masking, torch.get_num_threads())
     else:
         reference.flatten(gradients, feedback, scale, masking, flat)
-    return flat
 
 
 def unflatten(flat: Tensor, output: Segments, divisor: float, status: Tensor) -> None:
