@@ -49,7 +49,7 @@ CASES = {
 
 
 class Replay(Transport):
-    """Rank 0 of many, whose peers are its own earlier payloads: all the decoding, and no network."""
+    """Rank 0 of many, whose peers are its own earlier payloads: all the decoding, no network."""
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import json
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,9 +24,9 @@ class Saved:
 
     rank: int
     world_size: int
-    steps: int = 0
-    shapes: Shapes = field(default_factory=dict)
-    local: Pieces = field(default_factory=dict)
+    steps: int
+    shapes: Shapes
+    local: Pieces
 
     def conflict(self, shapes: Shapes, partial: bool) -> str | None:
         """Why this is not the state of tensors with `shapes`, which if `partial` are only some."""
@@ -48,14 +51,9 @@ def claim(unclaimed: list[Saved], shapes: Shapes, partial: bool) -> Saved | None
 
 def dump(method: str, streams: Sequence[Saved]) -> dict[str, Any]:
     """A copy that later steps leave alone."""
-    return {
-        "format": FORMAT,
-        "method": method,
-        "streams": [
-            {**vars(saved), "shapes": dict(saved.shapes), "local": _clone(saved.local)}
-            for saved in streams
-        ],
-    }
+    copies = [_copy(saved) for saved in streams]
+    listed = [vars(saved) for saved in copies]
+    return {"format": FORMAT, "method": method, "streams": listed, "checksum": _checksum(copies)}
 
 
 def parse(method: str, state: object) -> list[Saved]:
@@ -66,50 +64,44 @@ def parse(method: str, state: object) -> list[Saved]:
         raise ValueError(
             f"the checkpoint has format {state['format']}, and this gradcomp reads {FORMAT}"
         )
-    if (saved_by := _field(state, "method", str)) != method:
+    try:
+        saved_by, recorded = str(state["method"]), state["checksum"]
+        streams = [_copy(Saved(**fields)) for fields in state["streams"]]
+        intact = type(recorded) is int and recorded == _checksum(streams)
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"the checkpoint is damaged: {error!r}") from error
+    if saved_by != method:
         raise ValueError(f"the checkpoint was saved by {saved_by!r}, not by {method!r}")
-    return [_parse_stream(stream) for stream in _field(state, "streams", (list, tuple))]
+    if not intact:
+        raise ValueError("the checkpoint is damaged: its contents do not match its checksum")
+    return streams
 
 
-def _parse_stream(stream: object) -> Saved:
-    rank, size, steps = (_field(stream, key, int) for key in ("rank", "world_size", "steps"))
-    _require(0 <= rank < size and steps >= 0, f"rank {rank} of {size} at step {steps}")
-    shapes: Shapes = {}
-    for name in _field(stream, "shapes", Mapping):
-        shapes[name] = tuple(_field(_field(stream, "shapes", Mapping), name, (list, tuple)))
-        _require(
-            isinstance(name, str) and all(type(n) is int for n in shapes[name]),
-            f"the shape of {name!r}",
-        )
-    local = _field(stream, "local", Mapping)
-    _require(local.keys() == shapes.keys(), "its state and its shapes name different tensors")
-    for name in local:
-        for piece, tensor in _field(local, name, Mapping).items():
-            what = f"the {piece!r} of {name!r}"
-            _require(
-                isinstance(tensor, Tensor)
-                and tensor.layout is torch.strided
-                and tensor.dtype in (torch.float32, torch.float64),
-                f"{what} is not a float32 or float64 tensor",
-            )
-            _require(tensor.shape == shapes[name], f"{what} has shape {tuple(tensor.shape)}")
-            _require(bool(tensor.isfinite().all()), f"{what} is not finite")
-    return Saved(rank, size, steps, shapes, _clone(local))
-
-
-def _field(mapping: object, key: str, kind: type | tuple[type, ...]) -> Any:
-    value = mapping.get(key) if isinstance(mapping, Mapping) else None
-    _require(isinstance(value, kind), f"{key!r} is missing or of the wrong type")
-    return value
-
-
-def _require(condition: bool, fault: str) -> None:
-    if not condition:
-        raise ValueError(f"the checkpoint is damaged: {fault}")
-
-
-def _clone(local: Pieces) -> Pieces:
-    return {
-        name: {piece: tensor.detach().clone() for piece, tensor in pieces.items()}
-        for name, pieces in local.items()
+def _copy(saved: Saved) -> Saved:
+    """With each tensor contiguous and on the CPU."""
+    form = torch.contiguous_format
+    local = {
+        name: {
+            piece: tensor.detach().to("cpu", copy=True, memory_format=form)
+            for piece, tensor in pieces.items()
+        }
+        for name, pieces in saved.local.items()
     }
+    shapes = {name: tuple(shape) for name, shape in saved.shapes.items()}
+    return Saved(saved.rank, saved.world_size, saved.steps, shapes, local)
+
+
+def _checksum(streams: Sequence[Saved]) -> int:
+    """A CRC-32 of every field, for tensors as `_copy` leaves them."""
+    crc = 0
+    for saved in streams:
+        header = [saved.rank, saved.world_size, saved.steps, saved.shapes, sorted(saved.local)]
+        crc = zlib.crc32(json.dumps(header, sort_keys=True).encode(), crc)
+        for name in sorted(saved.local):
+            for piece, tensor in sorted(saved.local[name].items()):
+                label = [name, piece, str(tensor.dtype), list(tensor.shape)]
+                crc = zlib.crc32(json.dumps(label).encode(), crc)
+                if tensor.nbytes:
+                    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+                    crc = zlib.crc32(memory, crc)
+    return crc

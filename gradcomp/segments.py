@@ -31,6 +31,8 @@ class Slot:
             raise TypeError(
                 f"{name!r} is {tensor.dtype}; gradcomp takes float16, bfloat16, float32 and float64"
             )
+        if tensor.layout not in (torch.strided, torch.sparse_coo):
+            raise TypeError(f"{name!r} is {tensor.layout}; gradcomp takes dense and COO tensors")
         if tensor.numel() > MAX_NUMEL:
             raise ValueError(
                 f"{name!r} has {tensor.numel():,} elements; the limit is {MAX_NUMEL:,} a tensor"

@@ -133,9 +133,8 @@ class Engine:
     def snapshot(self) -> Saved | None:
         if self._loaded is not None or not self._shapes:
             return self._loaded
-        pieces = self._store.pieces()
-        local = {name: pieces.get(name, {}) for name in self._shapes}
-        return Saved(self.transport.rank, self.transport.size, self._steps, self._shapes, local)
+        rank, size = self.transport.rank, self.transport.size
+        return Saved(rank, size, self._steps, self._shapes, self._store.pieces())
 
     def match(self, unclaimed: list[Saved]) -> Saved | None:
         if not self._shapes:
@@ -144,8 +143,8 @@ class Engine:
 
     def restore(self, saved: Saved | None) -> None:
         self.drop()
-        fresh = Saved(self.transport.rank, self.transport.size) if self._shapes else None
-        self._loaded = saved or fresh
+        fresh = Saved(self.transport.rank, self.transport.size, steps=0, shapes={}, local={})
+        self._loaded = saved or (fresh if self._shapes else None)
 
     def stats(self) -> Stats:
         stats = self._meter.read(list(self._shapes))

@@ -29,7 +29,7 @@ class Flight(Generic[Result]):
     ) -> None:
         self._exchange, self._transport, self._tag = exchange, transport, tag
         self._meter, self._layout = meter, layout
-        self._issued = 0
+        self._issued = self._answer_length = 0
         self._handle: Handle | None = None
         self.followed = False  # whether the round in flight says that another comes next
         self._resume(None)
@@ -62,6 +62,11 @@ class Flight(Generic[Result]):
         start = time.perf_counter()
         answer = handle.wait()
         self._meter.totals.wait_seconds += time.perf_counter() - start
+        if answer.numel() != self._answer_length:
+            raise RuntimeError(
+                f"a payload arrived damaged, with {answer.numel()} elements "
+                f"in place of {self._answer_length}; the step was dropped"
+            )
         return answer
 
     def _resume(self, answer: Tensor | None) -> None:
@@ -83,7 +88,8 @@ class Flight(Generic[Result]):
         self._issued += 1
         size = transport.size
         if isinstance(request, AllReduce):
-            if request.payload.numel() == 0:
+            self._answer_length = request.payload.numel()
+            if not self._answer_length:
                 return Finished(request.payload)
             self._meter.sent(ring_bytes(transport.allreduce_bytes(request.payload), size))
             return transport.allreduce(request.payload, tag)
@@ -91,7 +97,8 @@ class Flight(Generic[Result]):
             if request.payload.dtype is not torch.uint8 or request.payload.dim() != 1:
                 raise TypeError("AllGather takes a flat uint8 tensor; use .view(torch.uint8)")
             sizes = request.sizes or [request.payload.numel()] * size
-            if not any(sizes):
+            self._answer_length = sum(sizes)
+            if not self._answer_length:
                 return Finished(request.payload)
             self._meter.sent(request.payload.numel() * (size - 1))
             return transport.allgather(request.payload, sizes, tag)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import secrets
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Agreement:
 
 def shake_hands(
     share: Callable[[object], list[Any]],
-    settings: dict[str, object],
+    settings: Mapping[str, object],
     slots: Sequence[Slot],
     frozen: Collection[str],
     steps: int,

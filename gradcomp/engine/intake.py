@@ -1,4 +1,4 @@
-"""Takes gradients as they come, and puts results back in the same form."""
+"""Takes gradients in whatever form they come, and sorts out their results."""
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -84,14 +84,11 @@ class Intake:
             bits |= int.from_bytes(gathered[start : start + width], "little")
         return Census(bool(bits & 1), bits >> 1 & (1 << count) - 1, bits >> 1 + count, width)
 
-    @torch.no_grad()
     def deliver(self, census: Census, outcome: Outcome) -> None:
         # Kernels write behind autograd's back, and it should notice as it would any other write.
         torch.autograd.graph.increment_version(self._in_place)
-        for position, slot, gradient, result in self._stand_ins:
-            if gradient is not None and gradient.layout is torch.strided:
-                gradient.copy_(result)
-            elif census.dense >> position & 1:
+        for position, slot, _, result in self._stand_ins:
+            if census.dense >> position & 1:
                 outcome.replaced[slot.name] = result
             elif census.sparse >> position & 1:
                 outcome.replaced[slot.name] = result.to_sparse(min(1, result.dim()))

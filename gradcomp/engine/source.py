@@ -35,10 +35,10 @@ class Source(Protocol):
 
 @dataclass
 class Outcome:
-    """A finished exchange. Dense gradients were overwritten in place."""
+    """A finished exchange. Most gradients were overwritten in place."""
 
     finite: bool = True
-    # Results for tensors whose gradient on this rank was missing or sparse.
+    # Results where this rank's gradient was missing, sparse, strided or shared with another.
     replaced: dict[str, Tensor] = field(default_factory=dict)
     # Tensors with no gradient on any rank. They have no result, and their state stays.
     unused: set[str] = field(default_factory=set)

@@ -47,8 +47,8 @@ def average_(
         source.tensors = {}
     with torch.no_grad():
         for name, result in outcome.replaced.items():
-            sparse = named[name]
-            sparse.copy_(result.to_dense().to_sparse(sparse.sparse_dim()))
+            tensor, dense = named[name], result.to_dense()
+            tensor.copy_(dense.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else dense)
     engine.commit()
 
 

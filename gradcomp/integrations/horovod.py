@@ -177,7 +177,7 @@ def _settle_placeholders(optimizer: Any, handles: dict[Any, Any]) -> None:
             mine["group", names[key[0]], len(key)] = handle
         elif callable(handle):
             dtype = str(key.dtype).removeprefix("torch.")
-            mine["sparse", names[key], dtype, key.grad.sparse_dim(), *key.shape] = handle
+            mine[("sparse", names[key], dtype, key.grad.sparse_dim(), *key.shape)] = handle
         elif isinstance(handle, int):
             mine["single", names[key]] = handle
     for theirs in gather_json(transports.Horovod(optimizer.process_set), list(mine)):

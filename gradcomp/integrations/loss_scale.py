@@ -88,7 +88,7 @@ class _Alive:
             return [scaler for ref in self._found if (scaler := ref())]
 
 
-def _classes(root: type = GradScaler) -> list[type]:
+def _classes(root: type[GradScaler] = GradScaler) -> list[type[GradScaler]]:
     return [root, *(found for child in root.__subclasses__() for found in _classes(child))]
 
 

@@ -158,7 +158,7 @@ class Session:
         return stepped
 
     def _scale_correction(self) -> float:
-        """Not 1 only if the scaler that the exchange assumed has turned out not to be this one's."""
+        """1, unless the exchange assumed a scaler that has turned out to be another's."""
         assumed = self.parameters.assumed_scale
         if assumed is None:
             return 1.0

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcomp.transports.base import Handle, Transport
 
 _MAX_COUNT = 2**31 - 1  # Horovod hands counts to MPI as C ints
-_POLL_SECONDS = 5e-5
+_LONGEST_NAP = 1e-3  # seconds
 
 
 class Horovod(Transport):
@@ -99,13 +99,14 @@ class _Operation:
 
     def wait(self) -> Tensor:
         # Horovod's own wait spins, and takes a core from the thread that does the work.
+        start = time.perf_counter()
         while not self.done():
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
         result: Tensor = self._hvd.synchronize(self._handle)
         return result.to(self._dtype)
 
     def _poll(self) -> bool:
         if self._handle is None:
             self._handle = self._start()
-        self._finished = self._hvd.poll(self._handle)
+        self._finished = bool(self._hvd.poll(self._handle))
         return self._finished

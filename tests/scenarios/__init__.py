@@ -1,0 +1,1 @@
+"""Scenarios that every rank runs together, in threads or under a real launcher."""

@@ -1,0 +1,745 @@
+"""Ordinary training loops on hvd.DistributedOptimizer, checked against one plain process."""
+
+import copy
+import functools
+import gc
+import random
+import time
+from unittest import mock
+
+import horovod.torch as hvd
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+
+import gradcomp
+from tests.scenarios.two_rounds import TwoRounds
+from tests.scenarios.world import (
+    METHODS,
+    World,
+    assert_same,
+    build,
+    local_state,
+    lossless,
+    noise,
+    through_a_file,
+)
+
+SCENARIOS = {}  # by label, functions of a world
+
+
+def scenario(*variants):
+    """Registers the function once for each variant, which is its second argument."""
+
+    def register(function):
+        for variant in variants:
+            SCENARIOS[f"{function.__name__}[{variant}]"] = lambda w, v=variant: function(w, v)
+        if not variants:
+            SCENARIOS[function.__name__] = function
+        return function
+
+    return register
+
+
+every_method = scenario(*METHODS)
+momentum_sgd = functools.partial(SGD, lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+class OptimizerWorld(World):
+    """Ranks that exchange through backward and an optimizer."""
+
+    def link(self, method, like):
+        parameters = [nn.Parameter(torch.zeros_like(tensor)) for tensor in like]
+        named = [(str(i), parameter) for i, parameter in enumerate(parameters)]
+        optimizer = hvd.DistributedOptimizer(momentum_sgd(parameters), named, method)
+
+        def exchange(gradients):
+            optimizer.zero_grad()
+            torch.autograd.backward(parameters, [gradient.clone() for gradient in gradients])
+            optimizer.synchronize()
+            results = [parameter.grad.clone() for parameter in parameters]
+            with optimizer.skip_synchronize():
+                optimizer.step()
+            return results
+
+        return exchange
+
+
+class Net(nn.Module):
+    """A trunk, and heads of different shapes that a batch may leave out."""
+
+    def __init__(self, dtype=torch.float64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk = nn.Sequential(nn.Linear(12, 30), nn.Tanh(), nn.Linear(30, 20))
+        self.heads = nn.ModuleList(nn.Linear(20, outputs) for outputs in (3, 4, 5))
+        self.to(dtype)
+
+    def forward(self, *seed, heads=(0, 1, 2)):
+        (inputs,) = noise([(4, 12)], *seed, dtype=self.trunk[0].weight.dtype)
+        return self.loss(inputs, heads)
+
+    def loss(self, inputs, heads=(0, 1, 2)):
+        hidden = self.trunk(inputs)
+        return sum((self.heads[head](hidden) - 1).square().mean() for head in heads)
+
+
+def sparse(name, **options):
+    """Settings under which even `Net` is compressed."""
+    density = {} if name == "Dense" else {"density": 0.05}
+    return build(name, **{"min_numel": 50, "bucket_bytes": 2000, **density, **options})
+
+
+def wrap(model, method, make=momentum_sgd, **options):
+    options.setdefault("named_parameters", model.named_parameters())
+    return hvd.DistributedOptimizer(make(model.parameters()), compression=method, **options)
+
+
+def train(model, optimizer, loss_at, steps=range(5)):
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_at(model, step)
+        if torch.is_tensor(loss):
+            loss.backward()
+        optimizer.step()
+    return weights(model)
+
+
+def weights(model):
+    return [parameter.detach().clone() for parameter in model.parameters()]
+
+
+def own(world):
+    return lambda model, step: model(world.rank, step)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-13)
+
+
+def check(world, method, loss_of=None, model=None, make=momentum_sgd, total=None, **options):
+    """Trains on the ranks, and in one process on the mean of their losses. Both must end alike."""
+    loss_of = loss_of or (lambda model, rank, step: model(rank, step))
+    model = model or Net()
+    alone = copy.deepcopy(model)
+
+    def mean_loss(model, step):
+        return sum(loss_of(model, rank, step) for rank in range(world.size)) / (total or world.size)
+
+    expected = train(alone, make(alone.parameters()), mean_loss)
+    optimizer = wrap(model, method, make, **options)
+    actual = train(model, optimizer, lambda model, step: loss_of(model, world.rank, step))
+    assert_close(actual, expected)
+    world.assert_agreed(actual)
+
+
+# Horovod's options.
+
+OPTIONS = {
+    "unnamed": {"named_parameters": None},
+    "groups": {"groups": 3},
+    "predivide": {"gradient_predivide_factor": 4.0},
+    "sum": {"op": hvd.Sum, "total": 1},
+    "sum in groups": {"op": hvd.Sum, "total": 1, "groups": 2},
+}
+
+
+@scenario(*OPTIONS)
+def horovod_options_with_unused_parameters(world, option):
+    def loss_of(model, rank, step):
+        return model(rank, step, heads=[(rank + step) % 3])
+
+    for name in METHODS:
+        check(world, lossless(name, bucket_bytes=2000), loss_of, **OPTIONS[option])
+
+
+@scenario()
+def groups_given_as_lists(world):
+    model = Net()
+    groups = [list(model.heads.parameters()), list(model.trunk[2].parameters())]
+    check(world, lossless("DGC"), model=model, groups=groups)
+
+
+@scenario()
+def a_process_set_trains_apart_from_the_rest(world):
+    members = [0, world.size - 1]
+    process_set = hvd.global_process_set if world.size == 2 else world.outer_ranks
+    model = Net()
+    if process_set.included():
+        pair = World(gradcomp.transports.Horovod(process_set))
+        assert (pair.rank, pair.size) == (members.index(world.rank), 2)
+        check(pair, lossless("DGC"), process_set=process_set)
+    else:
+        alone = Net()
+        optimizer = wrap(model, gradcomp.DGC(), process_set=process_set)
+        expected = train(alone, momentum_sgd(alone.parameters()), own(world))
+        assert_same(train(model, optimizer, own(world)), expected)
+        with pytest.raises(ValueError, match="is not in"):
+            gradcomp.transports.Horovod(process_set)
+
+
+@every_method
+def ten_batches_four_to_a_step(world, name):
+    """The last step of each epoch is short. One head is used only in a step's first batch."""
+
+    def run(model, optimizer, ranks):
+        for epoch in range(2):
+            for batch in range(10):
+                heads = [0, 1, 2] if batch % 4 == 0 else [0, 1]
+                losses = [model(rank, epoch, batch, heads=heads) for rank in ranks]
+                (sum(losses) / len(losses)).backward()
+                if batch % 4 == 3 or batch == 9:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return weights(model)
+
+    alone = Net()
+    expected = run(alone, momentum_sgd(alone.parameters()), range(world.size))
+    for passes in (4, 5):  # with 5, nothing is ever complete before the step
+        model = Net()
+        optimizer = wrap(model, lossless(name, bucket_bytes=2000), backward_passes_per_step=passes)
+        assert_close(run(model, optimizer, [world.rank]), expected)
+
+
+@scenario()
+def broadcast_optimizer_state_leaves_residuals_alone(world):
+    def run(broadcast):
+        model, method = Net(), sparse("DGC")
+        optimizer = wrap(model, method, functools.partial(momentum_sgd, weight_decay=0))
+        for step in range(4):
+            if broadcast:
+                hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+            train(model, optimizer, own(world), [step])
+        assert method.stats().steps == 4
+        return weights(model), local_state(method)
+
+    assert_same(run(broadcast=True), run(broadcast=False))
+
+
+@scenario()
+def misuse_of_horovod_is_named(world):
+    with pytest.raises(TypeError, match=r"gradcomp\.average_"):
+        hvd.allreduce(torch.ones(3), compression=gradcomp.DGC())
+    model = Net()
+    optimizer = wrap(model, gradcomp.DGC(), op=hvd.Adasum)
+    with pytest.raises(ValueError, match="Adasum"):
+        train(model, optimizer, own(world))
+    model = Net()
+    optimizer = wrap(model, gradcomp.DGC())
+    with mock.patch("horovod.__version__", "0.99.0"), pytest.raises(RuntimeError, match=r"0\.99"):
+        train(model, optimizer, own(world))
+
+
+@scenario()
+def horovods_own_guards_still_hold(world):
+    model = Net()
+    optimizer = wrap(model, sparse("DGC"))
+    train(model, optimizer, own(world), range(2))
+    optimizer.zero_grad()
+    model(world.rank).backward()
+    with pytest.raises(AssertionError, match="zero_grad"):
+        optimizer.zero_grad()
+    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
+        model(world.rank).backward()
+    optimizer.synchronize()
+
+
+@scenario()
+def another_optimizer_is_left_to_horovod(world):
+    check(world, lossless("DGC"))
+    check(world, hvd.Compression.none)
+
+
+@scenario()
+def buckets_leave_during_backward_and_horovod_sends_no_tensor(world):
+    model, method = Net(), sparse("DGC")
+    optimizer = wrap(model, method)
+    train(model, optimizer, own(world), [0])
+    seen = []
+    model.trunk[0].weight.register_hook(lambda _: seen.append(method.stats().collectives))
+    before = method.stats().collectives
+    with mock.patch("horovod.torch.optimizer.allreduce_async_", side_effect=AssertionError):
+        train(model, optimizer, own(world), [1])
+    assert before < seen[0] < method.stats().collectives
+
+
+# The user's optimizer.
+
+OPTIMIZERS = {
+    "plain": functools.partial(SGD, lr=0.05),
+    "nesterov": functools.partial(momentum_sgd, nesterov=True),
+    "dampening": functools.partial(momentum_sgd, dampening=0.3),
+    "maximize": functools.partial(momentum_sgd, maximize=True, lr=0.001),
+    "foreach": functools.partial(momentum_sgd, foreach=True, nesterov=True),
+    "fused": functools.partial(momentum_sgd, fused=True),
+    "tensor rate": functools.partial(momentum_sgd, lr=torch.tensor(0.0625)),
+    "adamw": torch.optim.AdamW,
+    "groups": lambda parameters: momentum_sgd(
+        {"params": [p], "momentum": 0.3 * (i % 4), "weight_decay": 0.01 * (i % 3), "lr": 0.1 / i}
+        for i, p in enumerate(parameters, 1)
+    ),
+}
+
+
+@scenario(*OPTIMIZERS)
+def full_density_equals_the_users_optimizer(world, kind):
+    for min_numel in (0, 50):
+        method = gradcomp.DGC(1.0, masking=False, warmup_steps=2, min_numel=min_numel)
+        check(world, method, make=OPTIMIZERS[kind])
+
+
+@scenario()
+def an_sgd_with_its_own_step_sees_every_gradient(world):
+    class Normalised(SGD):
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad /= parameter.grad.norm()
+            return super().step(closure)
+
+    check(world, lossless("DGC"), make=functools.partial(Normalised, lr=0.05, momentum=0.9))
+
+
+@scenario()
+def schedules_of_rate_and_momentum_are_followed(world):
+    def run(model, optimizer, loss_at):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
+        for step in range(7):
+            train(model, optimizer, loss_at, [step])
+            schedule.step()
+        return weights(model)
+
+    def mean_loss(model, step):
+        return sum(model(rank, step) for rank in range(world.size)) / world.size
+
+    model, alone = Net(), Net()
+    assert_close(
+        run(model, wrap(model, lossless("DGC")), own(world)),
+        run(alone, momentum_sgd(alone.parameters()), mean_loss),
+    )
+
+
+@scenario()
+def momentum_counts_once_wherever_it_is_given(world):
+    def run(ours, theirs):
+        model = Net()
+        make = functools.partial(SGD, lr=0.05, momentum=theirs)
+        return train(model, wrap(model, sparse("DGC", momentum=ours), make), own(world))
+
+    expected = run(None, 0.9)
+    assert_same(run(0.9, 0.9), expected)
+    assert_close(run(0.9, 0), expected)
+    with pytest.raises(ValueError, match=r"momentum=0\.5 .* SGD has 0\.9"):
+        run(0.5, 0.9)
+
+
+@scenario()
+def masking_everything_is_sgd_without_momentum(world):
+    model, plain = Net(), Net()
+    method = gradcomp.DGC(1.0, warmup_steps=0, min_numel=0)
+    make = functools.partial(SGD, lr=0.05)
+    assert_close(
+        train(model, wrap(model, method, functools.partial(make, momentum=0.9)), own(world)),
+        train(plain, wrap(plain, gradcomp.Dense(), make), own(world)),
+    )
+
+
+@scenario()
+def grad_stays_on_the_scale_of_a_gradient(world):
+    exchange = world.link(lossless("DGC"), [torch.ones(5)])
+    results = [exchange([torch.ones(5)])[0] for _ in range(60)]
+    assert 0.99 < results[-1].mean() <= 1.0001
+
+
+@every_method
+def clipping_after_synchronize_is_applied(world, name):
+    model, method = Net(), sparse(name)
+    optimizer = wrap(model, method, functools.partial(SGD, lr=1.0))
+    for step in range(3):
+        before = weights(model)
+        optimizer.zero_grad()
+        model(world.rank, step).backward()
+        optimizer.synchronize()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        if step == 2:
+            with pytest.warns(UserWarning, match="skip_synchronize"):
+                optimizer.step()
+        else:
+            with optimizer.skip_synchronize():
+                optimizer.step()
+        moved = torch.cat([(a - b).flatten() for a, b in zip(weights(model), before)]).norm()
+        assert moved.item() == pytest.approx(0.01, rel=1e-3)
+    assert method.stats().gradient_bytes == 3 * sum(p.nbytes for p in model.parameters())
+
+
+@every_method
+def edits_before_synchronize_are_exchanged(world, name):
+    def run(edit_gradients):
+        model = Net()
+        optimizer = wrap(model, sparse(name))
+        for step in range(6):
+            factor = 0.5 if step in (2, 3, 5) and world.rank == 0 else 1
+            optimizer.zero_grad()
+            (model(world.rank, step) * (1 if edit_gradients else factor)).backward()
+            for parameter in model.parameters() if edit_gradients and factor != 1 else ():
+                parameter.grad *= factor
+            optimizer.step()
+        return weights(model)
+
+    assert_same(run(edit_gradients=True), run(edit_gradients=False))
+
+
+@every_method
+def a_closure_costs_one_exchange(world, name):
+    model, method = Net(), sparse(name)
+    optimizer = wrap(model, method)
+    for step in range(4):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = model(world.rank, step)
+            loss.backward()
+            return loss
+
+        before = method.stats().gradient_bytes
+        assert optimizer.step(closure) > 0
+    assert method.stats().gradient_bytes - before == sum(p.nbytes for p in model.parameters())
+    plain = Net()
+    assert_same(weights(model), train(plain, wrap(plain, sparse(name)), own(world), range(4)))
+
+
+@scenario()
+def step_hooks_see_gradients_before_and_weights_after(world):
+    model = Net()
+    optimizer = wrap(model, sparse("DGC"))
+    before, after = [], []
+    optimizer.register_step_pre_hook(
+        lambda *_: before.append(all(p.grad is not None for p in model.parameters()))
+    )
+    optimizer.register_step_post_hook(lambda *_: after.append(weights(model)))
+    final = train(model, optimizer, own(world), range(2))
+    assert before and all(before)
+    assert_same(after[-2:], [final, final])
+
+
+# Steps that are not taken, and loss scaling.
+
+
+@every_method
+def discarded_gradients_never_happened(world, name):
+    model, plain = Net(), Net()
+    optimizer = wrap(model, sparse(name))
+    clears = [optimizer.zero_grad, model.zero_grad, lambda: model.zero_grad(set_to_none=False)]
+    for step in range(5):
+        clears[step % 3]()
+        model(world.rank, step, "discarded").backward()
+        optimizer.synchronize()
+        clears[step % 3]()
+        model(world.rank, step).backward()
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            optimizer.step()
+    assert_same(weights(model), train(plain, wrap(plain, sparse(name)), own(world)))
+
+
+@scenario()
+def accumulating_onto_a_compressed_result_is_refused(world):
+    def run(method):
+        model = Net()
+        optimizer = wrap(model, method)
+        for batch in range(2):
+            model(world.rank, batch).backward()
+            optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            optimizer.step()
+
+    run(gradcomp.Dense())
+    with pytest.raises(RuntimeError, match="backward_passes_per_step"):
+        run(sparse("TopK"))
+
+
+def scaled_step(model, optimizer, scaler, loss, loop):
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    if loop == "horovod":
+        optimizer.synchronize()
+        scaler.unscale_(optimizer)
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+    else:
+        if loop == "unscale first":
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+    scaler.update()
+
+
+@scenario("horovod", "pytorch", "unscale first")
+def every_rank_skips_an_overflow_under_a_scaler(world, loop):
+    for name in METHODS:
+        plain = Net(torch.float32)
+        expected = train(plain, wrap(plain, sparse(name, scaler=False)), own(world), range(8))
+        model = Net(torch.float32)
+        optimizer = wrap(model, sparse(name))
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        for step in range(8):
+            if step in (0, 5):
+                before, loss = scaler.get_scale(), model(world.rank, "bad")
+                if world.rank == 1:
+                    loss = loss + model.trunk[0].weight[0, 0] * float("inf")
+                scaled_step(model, optimizer, scaler, loss, loop)
+                assert scaler.get_scale() == before / 2
+            scaled_step(model, optimizer, scaler, model(world.rank, step), loop)
+        assert_same(weights(model), expected)
+
+
+@scenario("late", "unrelated", "two", "frozen heap")
+def the_right_scaler_is_found(world, situation):
+    plain = Net(torch.float32)
+    expected = train(plain, wrap(plain, sparse("DGC", scaler=False)), own(world), range(6))
+    model = Net(torch.float32)
+    optimizer = wrap(model, sparse("DGC"))
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1, enabled=situation == "two")
+    if situation in ("unrelated", "two"):
+        other = torch.amp.GradScaler("cpu")
+        other.scale(torch.ones(()))
+    for step in range(6):
+        if (situation, step) in (("late", 3), ("frozen heap", 0)):
+            scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+        if (situation, step) == ("frozen heap", 0):
+            gc.freeze()
+        scaled_step(model, optimizer, scaler, model(world.rank, step), "horovod")
+        if situation in ("unrelated", "two"):
+            other.update(2.0**step)
+    gc.unfreeze()
+    assert_same(weights(model), expected)
+
+
+# Any model.
+
+
+@every_method
+def a_rank_with_no_gradient_at_all_keeps_up(world, name):
+    def loss_of(model, rank, step):
+        return model(rank, step, heads=[0]) if rank == step % world.size else 0
+
+    check(world, lossless(name, bucket_bytes=2000), loss_of)
+
+
+@every_method
+def a_parameter_that_no_rank_uses_stays_put(world, name):
+    model, method = Net(), sparse(name)
+    optimizer = wrap(model, method)
+    train(model, optimizer, own(world), range(2))
+    before = weights(model.heads[2]), local_state(method).get("heads.2.weight")
+    train(model, optimizer, lambda model, step: model(world.rank, step, heads=[world.rank % 2]))
+    assert model.heads[2].weight.grad is None
+    assert_same((weights(model.heads[2]), local_state(method).get("heads.2.weight")), before)
+    world.assert_agreed(weights(model))
+
+
+@every_method
+def a_parameter_trains_if_any_rank_trains_it(world, name):
+    model, method = Net(), lossless(name, bucket_bytes=2000)
+    model.heads[0].requires_grad_(world.rank == 0)
+    model.heads[1].requires_grad_(False)
+    before = weights(model.heads[1])
+    optimizer = wrap(model, method, functools.partial(SGD, lr=0.1, weight_decay=0.1))
+    train(model, optimizer, own(world), [0])
+    alone = Net()
+    alone(0, 0).backward()
+    assert_close(model.heads[0].weight.grad, alone.heads[0].weight.grad / world.size)
+    world.assert_agreed(train(model, optimizer, own(world)))
+    assert_same(weights(model.heads[1]), before)
+    assert "heads.1.weight" not in method.stats().layers
+
+
+@every_method
+def parameters_can_be_unfrozen_or_added_later(world, name):
+    def run(model, finish, ranks):
+        model.trunk[0].requires_grad_(False)
+        optimizer = finish(momentum_sgd([*model.trunk.parameters(), *model.heads[0].parameters()]))
+        for step in range(7):
+            if step == 2:
+                model.trunk[0].requires_grad_(True)
+            if step == 4:
+                # In full, since Horovod's optimizer forgets the defaults of the one it wraps.
+                settings = {"lr": 0.01, "momentum": 0.8, "weight_decay": 0.1}
+                optimizer.add_param_group({"params": model.heads[1].parameters(), **settings})
+            if step == 5:
+                model.trunk[2].requires_grad_(False)
+            model.zero_grad()
+            (sum(model(rank, step) for rank in ranks) / len(ranks)).backward()
+            optimizer.step()
+        return weights(model)
+
+    finish = functools.partial(hvd.DistributedOptimizer, compression=lossless(name))
+    assert_close(run(Net(), finish, [world.rank]), run(Net(), lambda x: x, range(world.size)))
+
+
+@scenario()
+def ranks_may_list_parameters_in_different_orders(world):
+    model = Net()
+    parameters = list(model.parameters())[:: -1 if world.rank else 1]
+    optimizer = wrap(model, sparse("DGC"), lambda _: momentum_sgd(parameters))
+    plain = Net()
+    expected = train(plain, wrap(plain, sparse("DGC")), own(world))
+    assert_same(train(model, optimizer, own(world)), expected)
+
+
+class Words(nn.Module):
+    def __init__(self, is_sparse, tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.early = nn.Linear(6, 6)
+        self.table = nn.Embedding(40, 6, sparse=is_sparse)
+        self.out = nn.Linear(6, 40, bias=False)
+        if tied:
+            self.out.weight = self.table.weight
+        self.double()
+
+    def forward(self, rank, step):
+        hidden = self.early(torch.ones(6, dtype=torch.float64))
+        if (rank + step) % 3 != 1:
+            hidden = hidden + self.table(torch.tensor([rank, step, 7, 7]))
+        # With no use of `out`, the table's hook is the first to fire.
+        return (self.out(hidden) if step else hidden).square().mean()
+
+
+@every_method
+def tied_and_sparse_embeddings_train(world, name):
+    make = functools.partial(SGD, lr=0.05, momentum=0.9)
+    check(world, lossless(name), model=Words(is_sparse=False, tied=True), make=make)
+    check(world, lossless(name), model=Words(is_sparse=True), make=make)
+    check(world, lossless(name), model=Words(is_sparse=True), make=make, sparse_as_dense=True)
+
+
+@scenario(False, True)
+def sparse_adam_gets_sparse_gradients(world, sparse_as_dense):
+    def loss_of(table, rank, step):
+        return table(torch.tensor([rank, step, 7])).square().sum()
+
+    torch.manual_seed(0)
+    table = nn.Embedding(40, 6, sparse=True, dtype=torch.float64)
+    options = {"make": torch.optim.SparseAdam, "sparse_as_dense": sparse_as_dense}
+    check(world, lossless("DGC"), loss_of, table, **options)
+
+
+@scenario()
+def gradients_that_share_memory_get_their_own_results(world):
+    def run(shared):
+        pair = nn.ParameterList(torch.zeros(shape) for shape in ((60, 1), (1, 60)))
+        optimizer = hvd.DistributedOptimizer(
+            momentum_sgd([{"params": [pair[0]]}, {"params": [pair[1]], "momentum": 0.5}]),
+            compression=sparse("DGC"),
+        )
+        for step in range(3):
+            (gradient,) = noise([(60,)], world.rank, step)
+            pair[0].grad = gradient.view(60, 1)
+            pair[1].grad = (gradient if shared else gradient.clone()).view(1, 60)
+            optimizer.step()
+        return weights(pair)
+
+    assert_same(run(shared=True), run(shared=False))
+
+
+@scenario()
+def a_compiled_model_trains(world):
+    def run(compiled):
+        model = Net()
+        loss = torch.compile(model.loss, backend="aot_eager") if compiled else model.loss
+        inputs = functools.partial(noise, [(4, 12)], world.rank, dtype=torch.float64)
+        return train(model, wrap(model, sparse("DGC")), lambda _, step: loss(*inputs(step)))
+
+    assert_close(run(compiled=True), run(compiled=False))
+
+
+@scenario()
+def two_rounds_with_delays_give_the_same_bits(world):
+    def run(chance):
+        model = nn.ParameterList(torch.zeros(shape) for shape in [(300 + i,) for i in range(20)])
+        for parameter in model if chance else ():
+            parameter.register_hook(lambda _: time.sleep(chance.random() * 0.004))
+
+        def loss_at(model, step):
+            directions = noise([p.shape for p in model], world.rank, step)
+            return sum(p @ direction for p, direction in zip(model, directions))
+
+        return train(model, wrap(model, TwoRounds(min_numel=0, bucket_bytes=1)), loss_at)
+
+    expected = run(None)
+    assert_same(run(random.Random(world.rank)), expected)
+    world.assert_agreed(expected)
+
+
+# Checkpoints.
+
+
+@scenario()
+def two_optimizers_share_one_method_and_resume(world):
+    def start():
+        model, method = Net(), sparse("DGC", warmup_steps=4)
+        parts = model.trunk, model.heads
+        named = list(model.named_parameters())
+        return model, method, [wrap(part, method, named_parameters=named) for part in parts]
+
+    def run(model, optimizers, steps):
+        for step in steps:
+            model.zero_grad()
+            model(world.rank, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return weights(model)
+
+    model, method, optimizers = start()
+    run(model, optimizers, range(3))
+    saved = through_a_file([item.state_dict() for item in (model, method, *optimizers)])
+    expected = run(model, optimizers, range(3, 6))
+    model, method, optimizers = start()
+    for item, state in zip((model, method, *optimizers), saved):
+        item.load_state_dict(state)
+    assert_same(run(model, optimizers, range(3, 6)), expected)
+
+
+@every_method
+def the_usual_checkpoint_of_rank_0_resumes(world, name):
+    make = functools.partial(momentum_sgd, weight_decay=0)
+    model, method = Net(), sparse(name)
+    optimizer = wrap(model, method, make)
+    train(model, optimizer, own(world))
+    saved = through_a_file([item.state_dict() for item in (model, optimizer, method)])
+
+    model, method = Net(), sparse(name)
+    optimizer = wrap(model, method, make)
+    for item, state in zip((model, optimizer, method), saved if world.rank == 0 else ()):
+        item.load_state_dict(state)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    world.assert_agreed(train(model, optimizer, own(world)))
+    assert method.state_dict()["streams"][0]["steps"] == 10
+
+
+def train_and_save(world, name):
+    model, method = Net(torch.float32), sparse(name, warmup_steps=16)
+    optimizer = wrap(model, method)
+    train(model, optimizer, own(world), range(10))
+    saved = through_a_file([item.state_dict() for item in (model, optimizer, method)])
+    final = train(model, optimizer, own(world), range(10, 20))
+    torch.save((saved, final), world.folder / f"{name}-{world.rank}.pt")
+
+
+def resume_in_the_middle_of_warm_up(world, name):
+    """For new processes, after `train_and_save`."""
+    model, method = Net(torch.float32), sparse(name, warmup_steps=16)
+    optimizer = wrap(model, method)
+    saved, final = torch.load(world.folder / f"{name}-{world.rank}.pt", weights_only=True)
+    for item, state in zip((model, optimizer, method), saved):
+        item.load_state_dict(state)
+    assert_same(train(model, optimizer, own(world), range(10, 20)), final)
+
+
+def one_rank_trains_as_if_alone(world, name):
+    model, alone, method = Net(), Net(), sparse(name)
+    expected = train(alone, momentum_sgd(alone.parameters()), own(world))
+    assert_same(train(model, wrap(model, method), own(world)), expected)
+    method.load_state_dict(through_a_file(method.state_dict()))
+    assert method.stats().payload_bytes == 0

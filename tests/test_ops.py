@@ -1,0 +1,321 @@
+"""Kernels against the plain-torch reference and against first principles."""
+
+import contextlib
+import os
+import random
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from gradcomp import ops
+from gradcomp.ops.backend import CPU_BACKENDS, kernels_for, table
+from gradcomp.protocol import DAMAGED, NON_FINITE
+from gradcomp.segments import DTYPES, MisfitError, Segments, State
+
+NATIVE = CPU_BACKENDS[1:]
+# Either side of a vector, a block, a run of blocks, the sampled size, a tile and a chunk.
+EDGES = (4, 8, 16, 64, 128, 256, 2048, 4096, 8192, 32768, 131072)
+SIZES = [0, 1, 2, *(edge + step for edge in EDGES for step in (-1, 0, 1))]
+
+PATTERNS = {
+    "heavy tails": lambda n: torch.randn(n) * torch.randn(n).mul(2).exp(),
+    "ascending": lambda n: torch.arange(n).float(),
+    "descending": lambda n: torch.arange(n, 0, -1).float(),
+    "period 16": lambda n: (torch.arange(n) % 16).float(),
+    "period 586": lambda n: (torch.arange(n) % 586).float(),
+    "all equal": lambda n: torch.ones(n) * torch.randn(n).sign(),
+    "all zero": torch.zeros,
+    "mostly zero": lambda n: torch.randn(n) * (torch.rand(n) < 3e-4),
+    "few values": lambda n: torch.randint(-3, 4, (n,)).float(),
+    "one burst": lambda n: (
+        torch.randn(n) * ((torch.arange(n) - n // 3).abs() < 200).mul(1e3).add(1)
+    ),
+    "subnormal": lambda n: torch.randn(n) * 1e-42,
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def backend(name, threads=1):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with mock.patch.dict(os.environ, GRADCOMP_CPU=name):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def guarded(sizes, dtype):
+    """Unaligned tensors between guard values, and a check that those are intact."""
+    wholes = [torch.full((size + 34,), 7.0, dtype=dtype) for size in sizes]
+
+    def intact():
+        return all((whole[:17] == 7).all() and (whole[-17:] == 7).all() for whole in wholes)
+
+    return [whole[17:-17] for whole in wholes], intact
+
+
+def make_state(layout, old=None):
+    def side(values):
+        tensors = [torch.zeros(size, dtype=layout.state_dtype) for size in layout.sizes]
+        for tensor, value in zip(tensors, values or ()):
+            tensor.copy_(value)
+        return Segments(layout, tensors, layout.state_dtype)
+
+    return State(side(old), side([torch.tensor(float("nan"))] * len(layout)))
+
+
+def make_feedback(layout, values):
+    count = len(layout)
+    return ops.Feedback(
+        gain=[0.3 + i / 7 for i in range(count)],
+        residual=make_state(layout, values),
+        momentum=make_state(layout, [value.flip(0) for value in values]),
+        beta=[0.9 - i / 100 for i in range(count)],
+        nesterov=[i % 2 == 0 for i in range(count)],
+    )
+
+
+def entries(payload):
+    indices, values = payload.view(torch.int32).tensor_split(2)
+    return indices, values.view(torch.float32)
+
+
+def new_status():
+    return torch.zeros(1, dtype=torch.int32)
+
+
+def top_k(values, keep):
+    gradients = Segments.of([values])
+    feedback = ops.Feedback([1.0], make_state(gradients.layout))
+    return ops.select(gradients, feedback, [keep]), feedback.residual.new.tensors[0]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_select_is_exact_with_ties_to_the_lower_index(name, pattern):
+    for size, dtype in ((37, torch.float32), (5003, torch.float64), (300_001, torch.float32)):
+        values = PATTERNS[pattern](size).to(dtype)
+        order = values.abs().sort(descending=True, stable=True).indices
+        for keep in {1, size // 1000 + 1, size // 100 + 1, size // 17, size // 4, size - 1, size}:
+            with backend(name):
+                payload, residual = top_k(values, keep)
+            indices, sent = entries(payload)
+            expected = order[:keep].sort().values
+            assert torch.equal(indices.long(), expected)
+            assert torch.equal(sent, values[expected].float())
+            assert torch.equal(residual.index_add(0, expected, sent.to(dtype)), values)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_select_is_exact_when_its_sample_misleads(name):
+    size, stride = 512 * 64, 64
+    sampled = [i * stride + ((i * 0x9E3779B9) % 2**32 * stride >> 32) for i in range(512)]
+    for bias in (1e3, 1e-3):
+        values = torch.rand(size) + 1
+        values[sampled] *= bias
+        with backend(name):
+            indices, _ = entries(top_k(values, size // 3)[0])
+        order = values.sort(descending=True, stable=True).indices
+        assert torch.equal(indices.long(), order[: size // 3].sort().values)
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_select_sends_nan_first_and_infinity_next(name):
+    values = torch.randn(5000)
+    values[4000], values[17] = float("nan"), -float("inf")
+    with backend(name):
+        assert entries(top_k(values, 1)[0])[0].tolist() == [4000]
+        assert entries(top_k(values, 2)[0])[0].tolist() == [17, 4000]
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_a_float64_beyond_float32_stays_finite(name):
+    values = torch.tensor([1.0, -1e300], dtype=torch.float64)
+    with backend(name):
+        payload, residual = top_k(values, 1)
+    assert entries(payload)[1].tolist() == [torch.finfo(torch.float32).min]
+    assert residual.tolist() == [1.0, -1e300]
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("density", [0.001, 0.3])
+def test_sparse_kernels_equal_the_reference_at_any_thread_count(name, dtype, density):
+    sizes = [*SIZES, 600_000]  # enough in all for streaming stores
+    keep = [min(size, int(size * density) + 1) for size in sizes]
+    scale = [1 + i / 3 for i in range(len(sizes))]
+    history = [torch.randn(size) for size in sizes]
+    ranks = [[torch.randn(size).to(dtype) for size in sizes] for _ in range(3)]
+
+    def run(name, threads):
+        results, payloads = [], []
+        with backend(name, threads):
+            for rank, tensors in enumerate(ranks):
+                gradients = Segments.of(tensors)
+                feedback = make_feedback(gradients.layout, history)
+                payloads.append(ops.select(gradients, feedback, keep, masking=rank != 1))
+                results += feedback.residual.new.tensors + feedback.momentum.new.tensors
+                assert all(
+                    map(torch.equal, (t.float() for t in feedback.residual.old.tensors), history)
+                )
+            output, intact = guarded(sizes, dtype)
+            status = new_status()
+            for tensors in (output, [torch.empty_like(tensor) for tensor in output]):
+                ops.scatter_mean(
+                    torch.cat(payloads), 3, keep, Segments.of(tensors), 3, scale, status
+                )
+                results += tensors
+        assert intact() and status.item() == 0
+        return results + payloads
+
+    expected = run("reference", 1)
+    for threads in (1, 3):
+        assert_same(run(name, threads), expected)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("masking", [False, True])
+def test_dense_kernels_equal_the_reference_at_any_thread_count(name, dtype, masking):
+    sizes = [*SIZES, 600_000]
+    history = [torch.randn(size) for size in sizes]
+    tensors, _ = guarded(sizes, dtype)
+    gradients = Segments.of([tensor.normal_() for tensor in tensors])
+
+    def run(name, threads):
+        feedback = make_feedback(gradients.layout, history)
+        (flat, *output), intact = guarded([sum(sizes), *sizes], dtype)
+        status = new_status()
+        with backend(name, threads):
+            ops.flatten(gradients, feedback, [0.7] * len(sizes), flat, masking)
+            ops.unflatten(flat, Segments.of(output), 3, status)
+        assert intact() and status.item() == 0
+        return [flat, *output, *feedback.residual.new.tensors, *feedback.momentum.new.tensors]
+
+    expected = run("reference", 1)
+    for threads in (1, 3):
+        assert_same(run(name, threads), expected)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1.0, 0.5, 1.5, 1 / 3, 1e-3, 1 + 2**-11, 1 + 2**-8])
+def test_every_16_bit_value_rounds_as_in_torch(name, dtype, scale):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    flat = torch.empty_like(values)
+    with backend(name):
+        ops.flatten(Segments.of([values]), ops.Feedback([1.0]), [scale], flat)
+    assert_same(flat, (values.float() * scale).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sum_squares_has_the_same_bits_on_every_kernel(dtype):
+    segments = Segments.of([torch.randn(size).mul(300).to(dtype) for size in [*SIZES, 600_000]])
+    results = []
+    for name in CPU_BACKENDS:
+        for threads in (1, 3):
+            with backend(name, threads):
+                results.append(ops.sum_squares(segments))
+    torch.testing.assert_close(results[-1], results[0], rtol=1e-12, atol=0)
+    assert all(torch.equal(result, results[-1]) for result in results[2:])
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_decoders_report_a_result_that_overflows_its_type(name):
+    for position in (0, 31, 32):
+        values = torch.zeros(33)
+        values[position] = 60_000
+        output = Segments.of([torch.empty(33, dtype=torch.float16)])
+        for divisor, expected in ((1, 0), (0.5, NON_FINITE)):
+            sparse, dense = new_status(), new_status()
+            with backend(name):
+                ops.scatter_mean(top_k(values, 1)[0], 1, [1], output, divisor, [1.0], sparse)
+                ops.unflatten(values.half(), output, divisor, dense)
+            assert sparse.item() == dense.item() == expected
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_fuzzed_payloads_are_refused_or_decoded_as_the_reference_does(name):
+    chance = random.Random(0)
+    verdicts = set()
+    for _ in range(300):
+        sizes = [chance.choice([1, 5, 100, 9000]) for _ in range(chance.randint(1, 3))]
+        keep = [chance.randint(1, min(size, 20)) for size in sizes]
+        gradients = Segments.of([torch.randn(size) for size in sizes])
+        feedback = ops.Feedback([1.0] * len(sizes), make_state(gradients.layout))
+        payloads = ops.select(gradients, feedback, keep).repeat(2)
+        for _ in range(chance.randint(1, 2)):
+            if chance.random() < 0.5:
+                payloads[chance.randrange(len(payloads))] ^= 1 << chance.randrange(8)
+            else:
+                word = chance.choice([-1, 0, *sizes, 2**31 - 1, -(2**31)])
+                payloads.view(torch.int32)[chance.randrange(len(payloads) // 4)] = word
+        results = []
+        for which in ("reference", name):
+            output, intact = guarded(sizes, torch.float32)
+            status = new_status()
+            with backend(which):
+                ops.scatter_mean(payloads, 2, keep, Segments.of(output), 2, feedback.gain, status)
+            assert intact()
+            assert status.item() != DAMAGED or all((tensor == 7).all() for tensor in output)
+            results.append([status, *output])
+        assert_same(*results)
+        verdicts.add(status.item())
+    assert {0, DAMAGED} <= verdicts
+
+
+def test_arguments_are_checked_before_a_pointer_crosses():
+    gradients = Segments.of([torch.randn(10)])
+    other = Segments.of([torch.randn(9)])
+    feedback = ops.Feedback([1.0], make_state(gradients.layout))
+    payload = ops.select(gradients, feedback, [2])
+    for keep in ([11], [-1], [1, 1]):
+        with pytest.raises(ValueError, match="keep"):
+            ops.select(gradients, feedback, keep)
+    with pytest.raises(ValueError, match="residual does not match"):
+        ops.select(other, feedback, [2])
+    with pytest.raises(ValueError, match="should be 16 elements"):
+        ops.scatter_mean(payload[:-1], 1, [2], gradients, 1, [1.0], new_status())
+    with pytest.raises(ValueError, match="should be 10 elements"):
+        ops.unflatten(torch.zeros(9), gradients, 1, new_status())
+    with pytest.raises(MisfitError):
+        Segments.of([torch.randn(20)[::2]])
+    with pytest.raises(TypeError, match="no memory"):
+        Segments.of([torch.empty(3, device="meta")])
+    with backend("sse9"), pytest.raises(ValueError, match="GRADCOMP_CPU is 'sse9'"):
+        ops.sum_squares(gradients)
+
+
+def test_kernels_release_the_gil():
+    """With forced switches off, the other thread runs only if this one lets go of the lock."""
+    segments = Segments.of([torch.ones(1 << 22)])
+    kernels, rows = kernels_for(segments.layout), table(segments)
+    sums = torch.empty(1, dtype=torch.float64)
+    address, go, ran = sums.data_ptr(), threading.Event(), []
+    other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        deadline = time.monotonic() + 20
+        while not ran and time.monotonic() < deadline:
+            kernels.sum_squares(rows, address, 1)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
