@@ -1,0 +1,36 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+DIGITS = Path(__file__).parent.parent / "examples" / "digits.py"
+UNITS = {"%": 1, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
+
+
+def read_table(output):
+    """Each row's figures for Dense and DGC, in bytes or per cent."""
+    figure = r" +([\d.]+) ?(%|[kMG]?B)"
+    rows = re.findall(rf"<stdout>:(.+?){figure}{figure}$", output, re.MULTILINE)
+    return {name: (float(a) * UNITS[u], float(b) * UNITS[v]) for name, a, u, b, v in rows}
+
+
+def test_digits_learns_as_well_with_far_fewer_bytes():
+    horovodrun = Path(sys.executable).with_name("horovodrun")
+    result = subprocess.run(
+        [horovodrun, "-np", "2", "--gloo", sys.executable, DIGITS, "--steps", "260"],
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 ranks, 260 steps" in result.stdout
+    assert re.search(r"DGC: 100%.*260/260", result.stderr)
+
+    table = read_table(result.stdout)
+    dense, dgc = table["Test accuracy"]
+    assert dense > 95 and dgc > dense - 1.5
+    for kind in ("Payload", "On the wire"):
+        dense, dgc = table[f"{kind}, whole run"]
+        assert 0 < dgc < dense / 4
+        dense, dgc = table[f"{kind} a step, after the ramp"]
+        assert 0 < dgc < dense / 100
