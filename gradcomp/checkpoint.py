@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Saved:
     steps: int
     shapes: Shapes
     local: Pieces
+    fingerprint: int
 
     def conflict(self, shapes: Shapes, partial: bool) -> str | None:
         """Why this is not the state of tensors with `shapes`, which if `partial` are only some."""
@@ -38,15 +39,30 @@ class Saved:
         return None
 
 
-def claim(unclaimed: list[Saved], shapes: Shapes, partial: bool) -> Saved | None:
-    """Takes the entry for tensors with `shapes` out of `unclaimed`, or None if it has run out."""
-    if not unclaimed:
-        return None
+def candidates(unclaimed: Sequence[Saved], shapes: Shapes, partial: bool) -> list[int]:
+    """Which entries fit tensors with `shapes`. Raises ValueError if there are some, and none do."""
     exact = [i for i, saved in enumerate(unclaimed) if saved.shapes == shapes]
     fitting = exact or [i for i, s in enumerate(unclaimed) if not s.conflict(shapes, partial)]
-    if not fitting:
+    if unclaimed and not fitting:
         raise ValueError(unclaimed[0].conflict(shapes, partial))
-    return unclaimed.pop(fitting[0])
+    return fitting
+
+
+def claim(
+    unclaimed: list[Saved], shapes: Shapes, partial: bool, fingerprint: Callable[[], int]
+) -> Saved | None:
+    """Takes the entry for tensors with `shapes` out of `unclaimed`, or None if it has run out."""
+    fitting = candidates(unclaimed, shapes, partial)
+    if len(fitting) > 1:
+        ours = fingerprint()
+        fitting = [i for i in fitting if unclaimed[i].fingerprint == ours]
+        if len(fitting) != 1:
+            raise ValueError(
+                "the checkpoint has several optimizers with these names and shapes, and the "
+                "weights do not show which this is; load the weights that were saved with it, "
+                "or give each optimizer a method of its own"
+            )
+    return unclaimed.pop(fitting[0]) if fitting else None
 
 
 def dump(method: str, streams: Sequence[Saved]) -> dict[str, Any]:
@@ -88,14 +104,14 @@ def _copy(saved: Saved) -> Saved:
         for name, pieces in saved.local.items()
     }
     shapes = {name: tuple(shape) for name, shape in saved.shapes.items()}
-    return Saved(saved.rank, saved.world_size, saved.steps, shapes, local)
+    return Saved(saved.rank, saved.world_size, saved.steps, shapes, local, saved.fingerprint)
 
 
 def _checksum(streams: Sequence[Saved]) -> int:
     """A CRC-32 of every field, for tensors as `_copy` leaves them."""
     crc = 0
     for saved in streams:
-        header = [saved.rank, saved.world_size, saved.steps, saved.shapes, sorted(saved.local)]
+        header = {**vars(saved), "local": sorted(saved.local)}
         crc = zlib.crc32(json.dumps(header, sort_keys=True).encode(), crc)
         for name in sorted(saved.local):
             for piece, tensor in sorted(saved.local[name].items()):

@@ -88,3 +88,12 @@ def test_a_checkpoint_moves_between_memory_formats():
     average_(results[0], method)
     average_(results[1], resumed)
     assert_same(*results)
+
+
+def test_a_copy_of_a_method_carries_on_from_its_state():
+    method = stepped()
+    twin = copy.deepcopy(method)
+    results = [noise([(40,), (3, 5)], 1) for _ in range(2)]
+    average_(results[0], method)
+    average_(results[1], twin)
+    assert_same(*results)

@@ -22,7 +22,7 @@ SHAPES = [(50 + i,) for i in range(20)]
 def two_rounds(transport, gradients, chance=None):
     """Steps as backward would drive them, with gradients ready in any order and at any time."""
     method = TwoRounds(min_numel=0, bucket_bytes=1)
-    source = _Tensors(method)
+    source = _Tensors(method, transport)
     engine, results = Engine(method, source, transport), []
     for step in range(3):
         source.tensors = {str(i): tensor for i, tensor in enumerate(gradients(step))}
@@ -46,7 +46,7 @@ def test_rounds_keep_one_order_whatever_the_timing():
 
 def test_a_second_round_starts_during_backward():
     method = TwoRounds(min_numel=0, bucket_bytes=1)
-    source = _Tensors(method)
+    source = _Tensors(method, Lone())
     source.tensors = dict(zip("abc", noise(SHAPES[:3])))
     engine = Engine(method, source, Lone())
     engine.finish()

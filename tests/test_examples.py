@@ -3,7 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-DIGITS = Path(__file__).parent.parent / "examples" / "digits.py"
+import pytest
+
+ROOT = Path(__file__).parent.parent
+DIGITS = ROOT / "examples" / "digits.py"
+# A block that begins with an import is a whole program.
+PROGRAMS = [
+    pytest.param(program, id=page.name)
+    for page in sorted((ROOT / "docs").glob("*.md"))
+    for program in re.findall(r"```python\n(import .*?)```", page.read_text(), re.DOTALL)
+]
 UNITS = {"%": 1, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
@@ -12,6 +21,12 @@ def read_table(output):
     figure = r" +([\d.]+) ?(%|[kMG]?B)"
     rows = re.findall(rf"<stdout>:(.+?){figure}{figure}$", output, re.MULTILINE)
     return {name: (float(a) * UNITS[u], float(b) * UNITS[v]) for name, a, u, b, v in rows}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_programs_in_the_docs_pass_their_own_assertions(program):
+    assert "assert " in program
+    exec(program, {})
 
 
 def test_digits_learns_as_well_with_far_fewer_bytes():

@@ -110,3 +110,11 @@ def test_installed_copy_trains_on_two_ranks(site, tmp_path):
 def test_installed_copy_has_the_commands(site, tmp_path):
     output = run(sys.executable, "-m", "gradcomp", "doctor", cwd=tmp_path, PYTHONPATH=site)
     assert f"in {site / 'gradcomp'}" in output
+
+
+def test_commands_work_in_the_clone_that_was_installed(site):
+    clone = site.parent / "source"
+    assert not list((clone / "gradcomp").glob("_native*.so"))
+    program = "import gradcomp; print(gradcomp.__file__, gradcomp._native.__file__)"
+    sources, kernels = run(sys.executable, "-c", program, cwd=clone, PYTHONPATH=site).split()
+    assert Path(sources).is_relative_to(clone) and Path(kernels).is_relative_to(site)

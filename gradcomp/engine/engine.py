@@ -29,7 +29,8 @@ class Engine:
         self._meter = Meter()
         self._steps = 0
         self._shapes: Shapes = {}  # of every tensor seen so far
-        self._loaded: Saved | None = None  # a checkpoint, until the next handshake
+        self._loaded: Saved | None = None  # a checkpoint, until a handshake succeeds
+        self._claims = True  # whether the next handshake looks for one
         self._plan: Plan | None = None
         self._settings = method.settings()
         self._step: Step | None = None
@@ -48,7 +49,7 @@ class Engine:
         outcome = None
         if self._plan is not None:
             stale = (
-                self._loaded is not None
+                self._claims
                 or self._settings != self.method.settings()
                 or self.source.changed(self._plan.bucket_of.keys())
             )
@@ -118,8 +119,14 @@ class Engine:
 
     def _adopt(self, shapes: Shapes) -> None:
         """Finds the state for tensors with `shapes`. Raises ValueError if it does not fit them."""
-        if not self._shapes and self._loaded is None:
-            self._loaded = checkpoint.claim(self.method.unclaimed, shapes, self.source.partial)
+        if self._claims:
+            source, transport = self.source, self.transport
+            self._loaded = checkpoint.claim(
+                self.method.unclaimed, shapes, source.partial, source.fingerprint
+            )
+            if self._loaded is None and self._shapes:  # it was saved before our first step
+                self._loaded = Saved(transport.rank, transport.size, 0, {}, {}, fingerprint=0)
+            self._claims = False
         for name, pieces in (self._loaded.local if self._loaded else self._store.pieces()).items():
             for tensor in pieces.values():
                 if shapes.get(name, tensor.shape) != tensor.shape:
@@ -131,20 +138,19 @@ class Engine:
     # What a method asks of its streams.
 
     def snapshot(self) -> Saved | None:
-        if self._loaded is not None or not self._shapes:
+        if self._claims or self._loaded is not None or not self._shapes:
             return self._loaded
-        rank, size = self.transport.rank, self.transport.size
-        return Saved(rank, size, self._steps, self._shapes, self._store.pieces())
+        rank, size, mark = self.transport.rank, self.transport.size, self.source.fingerprint()
+        return Saved(rank, size, self._steps, self._shapes, self._store.pieces(), mark)
 
-    def match(self, unclaimed: list[Saved]) -> Saved | None:
-        if not self._shapes:
-            return None
-        return checkpoint.claim(unclaimed, self._shapes, self.source.partial)
+    def match(self, unclaimed: list[Saved]) -> None:
+        if self._shapes:
+            for first in checkpoint.candidates(unclaimed, self._shapes, self.source.partial)[:1]:
+                del unclaimed[first]
 
-    def restore(self, saved: Saved | None) -> None:
+    def restart(self) -> None:
         self.drop()
-        fresh = Saved(self.transport.rank, self.transport.size, steps=0, shapes={}, local={})
-        self._loaded = saved or (fresh if self._shapes else None)
+        self._loaded, self._claims = None, True
 
     def stats(self) -> Stats:
         stats = self._meter.read(list(self._shapes))

@@ -32,6 +32,9 @@ class Source(Protocol):
 
     def loss_scale(self) -> float: ...
 
+    def fingerprint(self) -> int:
+        """Tells it from a checkpoint's other sources that have the same names and shapes."""
+
 
 @dataclass
 class Outcome:

@@ -65,7 +65,11 @@ class Store:
         return spare + sum(t.nbytes for held in self.pieces().values() for t in held.values())
 
     def residual_squares(self) -> dict[str, float]:
-        squares: dict[str, float] = {}
+        squares = {
+            name: float(held["residual"].double().square().sum())
+            for name, held in self._loose.items()
+            if "residual" in held
+        }
         for (layout, piece), state in self._bound.items():
             if piece == "residual":
                 squares.update(zip(layout.names, ops.sum_squares(state.old).tolist()))

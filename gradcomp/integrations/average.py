@@ -58,8 +58,9 @@ class _Tensors:
     sums = False
     partial = False
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, transport: Transport) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self._transport = transport
         self._scale = LossScale(method.scaler)
 
     def slots(self) -> list[Slot]:
@@ -80,6 +81,9 @@ class _Tensors:
     def loss_scale(self) -> float:
         return self._scale.current()
 
+    def fingerprint(self) -> int:
+        return hash(self._transport)
+
 
 def _engine_for(method: Method, transport: Transport) -> tuple[Engine, _Tensors]:
     for engine in method.streams:
@@ -89,7 +93,7 @@ def _engine_for(method: Method, transport: Transport) -> tuple[Engine, _Tensors]
             and engine.transport == transport
         ):
             return engine, engine.source
-    source = _Tensors(method)
+    source = _Tensors(method, transport)
     return Engine(method, source, transport), source
 
 

@@ -17,10 +17,10 @@ import horovod
 import horovod.torch as hvd
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 
 from gradcomp import transports
 from gradcomp.engine import gather_json
+from gradcomp.integrations.loss_scale import scaler_step_in_progress
 from gradcomp.integrations.session import Closure, Session
 from gradcomp.methods import Method
 
@@ -33,6 +33,7 @@ _PRIVATE_NAMES = (
     "_make_hook",
     "_parameter_names",
     "_requires_update",
+    "_should_synchronize",
     "_synchronized",
 )
 _OURS = object()  # stands in Horovod's table where it expects the handle of an allreduce
@@ -93,10 +94,10 @@ class _Binding:
             def _step_supports_amp_scaling(self) -> bool:
                 # GradScaler.step asks this before it looks at any gradient. Were they still this
                 # rank's own, one rank could skip the step and leave the others waiting.
-                caller = sys._getframe(1).f_locals.get("self")
-                if isinstance(caller, GradScaler):
-                    binding.synchronize_unasked()
-                    session.before_scaler_step(caller)
+                if call := scaler_step_in_progress():
+                    if self._should_synchronize or self._handles:
+                        binding.synchronize_unasked()
+                    session.before_scaler_step(call.scaler)
                 return False
 
         return Compressed

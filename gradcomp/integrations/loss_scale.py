@@ -6,7 +6,8 @@ import gc
 import sys
 import threading
 import weakref
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
@@ -14,11 +15,27 @@ from torch.optim import Optimizer
 from gradcomp.methods.base import ScalerChoice
 
 
+class ScalerStep(NamedTuple):
+    scaler: GradScaler
+    optimizer: Any
+
+
+def scaler_step_in_progress() -> ScalerStep | None:
+    """The call of `GradScaler.step` that led here, if one did."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is GradScaler.step.__code__:
+            return ScalerStep(frame.f_locals["self"], frame.f_locals["optimizer"])
+        frame = frame.f_back
+    return None
+
+
 class LossScale:
     """The factor that is in the gradients of one optimizer, or of `average_` if there is none."""
 
     def __init__(self, choice: ScalerChoice, optimizer: Optimizer | None = None) -> None:
         self._choice, self._optimizer = choice, optimizer
+        self._wrapper: Any = None
         self._unrelated: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         if choice is None and _ALIVE.scalers():
             gc.collect()  # a scaler that is garbage by now must not count
@@ -33,6 +50,11 @@ class LossScale:
                 "that scales these gradients, or scaler=False if none does"
             )
         return scales.pop() if scales else 1.0
+
+    def notice_wrapper(self) -> None:
+        """The scaler may know the optimizer only through something that steps it, as Lookahead."""
+        if call := scaler_step_in_progress():
+            self._wrapper = call.optimizer
 
     def is_taken_out(self) -> bool:
         """Whether `unscale_` has already been called."""
@@ -64,8 +86,8 @@ class LossScale:
     def _records(self, scaler: GradScaler) -> list[dict[str, Any]]:
         """What the scaler has noted of this optimizer, or of any, since its last update."""
         records = getattr(scaler, "_per_optimizer_states", {})
-        optimizer = self._optimizer
-        return [r for key, r in records.items() if optimizer is None or key == id(optimizer)]
+        ours = id(self._optimizer), id(self._wrapper)
+        return [r for key, r in records.items() if self._optimizer is None or key in ours]
 
 
 class _Alive:

@@ -1,5 +1,6 @@
 """An optimizer's parameters, as a source of gradients."""
 
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.optim import Optimizer
 from gradcomp.integrations import sgd
 from gradcomp.integrations.loss_scale import LossScale
 from gradcomp.protocol import Momentum
-from gradcomp.segments import Slot
+from gradcomp.segments import DTYPES, Slot
 
 
 class Parameters:
@@ -59,11 +60,17 @@ class Parameters:
         self.assumed_scale = self._scale.current()
         return self.assumed_scale
 
+    def fingerprint(self) -> int:
+        heads = [p.detach().flatten()[:64].tolist() for p in self.by_name.values()]
+        return zlib.crc32(repr(heads).encode())
+
     def _list(self) -> None:
         self.name_of: dict[Tensor, str] = {}
         self._group_of: dict[str, int] = {}
         for i, group in enumerate(self._optimizer.param_groups):
             for j, parameter in enumerate(group["params"]):
+                if parameter.dtype not in DTYPES and not parameter.requires_grad:
+                    continue  # such as quantized base weights
                 name = self._given_names.get(parameter, f"param_groups.{i}.{j}")
                 self._group_of[self.name_of.setdefault(parameter, name)] = i
         self.by_name = {name: parameter for parameter, name in self.name_of.items()}

@@ -1,9 +1,8 @@
 """Follows an optimizer through backward, synchronize and step, whichever framework drives it."""
 
 import threading
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,28 +12,12 @@ from torch.optim import Optimizer
 from gradcomp.engine import Engine, Outcome
 from gradcomp.integrations import sgd
 from gradcomp.integrations.loss_scale import LossScale
+from gradcomp.integrations.marks import Mark, Results
 from gradcomp.integrations.parameters import Parameters
 from gradcomp.methods import Method
 from gradcomp.transports import Transport
 
 Closure = Callable[[], Any]
-
-
-class _Mark(NamedTuple):
-    """A gradient as it once was."""
-
-    tensor: weakref.ref[Tensor]
-    version: int
-
-    def writes_since(self, gradient: Tensor | None) -> int | None:
-        """None if `gradient` is another tensor altogether."""
-        if gradient is None or gradient is not self.tensor():
-            return None
-        return gradient._version - self.version
-
-
-def _mark(gradient: Tensor) -> _Mark:
-    return _Mark(weakref.ref(gradient), gradient._version)
 
 
 class Session:
@@ -55,9 +38,8 @@ class Session:
         self._engine = Engine(method, self.parameters, transport)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._sends_early = True
-        self._finished: dict[Tensor, _Mark] = {}  # gradients as backward left them
-        self._results: dict[Tensor, _Mark] = {}  # gradients as the untaken exchange left them
-        self._stateful: set[str] = set()  # those among them that depend on state
+        self._finished: dict[Tensor, Mark] = {}  # gradients as backward left them
+        self._results = Results()
         self._outcome: Outcome | None = None
         self._exchanged_unscaled = False
         self._exchanged_twice: str | None = None
@@ -69,7 +51,7 @@ class Session:
             return
         with self._lock:
             self._outcome = None
-            self._finished.setdefault(parameter, _mark(parameter.grad))
+            self._finished.setdefault(parameter, Mark.of(parameter.grad))
             if self._sends_early:
                 self._engine.ready(name)
 
@@ -77,28 +59,27 @@ class Session:
         """Completes the exchange, given how many backward passes each parameter has seen since the
         last one. It does nothing if there were none, and the last results are still in place.
         """
-        writes = {p: mark.writes_since(p.grad) for p, mark in self._results.items()}
-        if self._outcome is not None and not passes and None not in writes.values():
+        if self._outcome is not None and not passes and self._results.stand():
             return
         parameters = self.parameters
-        # A result that only backward has written to since was never zeroed.
-        kept = (parameters.name_of[p] for p, count in writes.items() if count == passes.get(p, 0))
-        self._exchanged_twice = next((name for name in kept if name in self._stateful), None)
+        reused = self._results.reused(passes)
+        self._exchanged_twice = None if reused is None else parameters.name_of[reused]
 
         # A loop that edits gradients before this call, as clipping does, is waited for from now on.
+        self._scale.notice_wrapper()
         self._exchanged_unscaled = self._scale.is_taken_out()  # an edit that leaves no mark
         edited = self._exchanged_unscaled or any(
             mark.writes_since(p.grad) != 0 for p, mark in self._finished.items()
         )
         parameters.outdated = edited and self._sends_early
         self._sends_early, self._finished = not edited, {}
-        self._outcome, self._results = None, {}
+        self._forget()
 
         self._outcome = outcome = self._engine.finish()
         for name, result in outcome.replaced.items():
             parameters.by_name[name].grad = _like(parameters.by_name[name], result)
-        self._results = {p: _mark(p.grad) for p in parameters.name_of if p.grad is not None}
-        self._stateful = self._engine.stateful()
+        stateful = {parameters.by_name[name] for name in self._engine.stateful()}
+        self._results = Results(parameters.name_of, stateful)
 
     def before_scaler_step(self, scaler: GradScaler) -> None:
         """Call it after `synchronize`, so that every rank's scaler takes the same decision."""
@@ -110,11 +91,16 @@ class Session:
     def discard(self) -> None:
         """The last exchange will not be stepped."""
         self._engine.drop()
-        self._outcome, self._results = None, {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._results.close()
+        self._outcome, self._results = None, Results()
 
     def step(self, step: Callable[..., Any], closure: Closure | None) -> Any:
         """Runs the optimizer's own `step`. A closure must leave the gradients synchronized."""
         hidden: dict[Tensor, Tensor] = {}
+        self._scale.notice_wrapper()
 
         # SGD calls its closure after the user's step hooks, which should see every gradient.
         def evaluate() -> Any:
@@ -143,9 +129,10 @@ class Session:
             return {}
         if self._exchanged_twice is not None:
             raise RuntimeError(
-                f"the gradient of {self._exchanged_twice!r} was synchronized, added to and "
-                "synchronized again, which would lose what compression held back; to accumulate, "
-                "set backward_passes_per_step and synchronize once"
+                f"the gradient of {self._exchanged_twice!r} was synchronized, added to or "
+                "replaced, and synchronized again, which would lose what compression held back; "
+                "to accumulate, set backward_passes_per_step; to replace a result, step under "
+                "skip_synchronize(); to discard one, call the optimizer's zero_grad()"
             )
         by_name = self.parameters.by_name
         applied = {by_name[name]: rule for name, rule in self._outcome.momentum.items()}

@@ -34,9 +34,11 @@ class Stream(Protocol):
 
     def snapshot(self) -> Saved | None: ...
 
-    def match(self, unclaimed: list[Saved]) -> Saved | None: ...
+    def match(self, unclaimed: list[Saved]) -> None:
+        """Removes an entry that fits this stream. Raises ValueError if only others are left."""
 
-    def restore(self, saved: Saved | None) -> None: ...
+    def restart(self) -> None:
+        """Takes its state from the method's `unclaimed` at its next step."""
 
     def stats(self) -> Stats: ...
 
@@ -127,13 +129,24 @@ class Method(ABC):
         Otherwise the step count carries over, and residuals and momenta restart from zero.
         """
         unclaimed = checkpoint.parse(type(self).__name__, state_dict)
-        matched = [stream.match(unclaimed) for stream in self.streams]
-        for stream, saved in zip(self.streams, matched):
-            stream.restore(saved)
+        unmatched = list(unclaimed)
+        for stream in self.streams:
+            stream.match(unmatched)
+        for stream in self.streams:
+            stream.restart()
         self.unclaimed = unclaimed
 
-    def compress(self, tensor: Tensor) -> tuple[Tensor, None]:
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle is a fresh method that has loaded this one's checkpoint."""
+        unclaimed = checkpoint.parse(type(self).__name__, self.state_dict())
+        return {**vars(self), "streams": [], "unclaimed": unclaimed}
+
+    def compress(self, tensor: Tensor | None = None) -> tuple[Tensor, None]:
         """Called by hvd.DistributedOptimizer, whose exchange this method then takes over."""
+        if tensor is None:  # Horovod's own compressors are classes
+            raise TypeError(
+                "compression= takes an instance: write gradcomp.DGC(), not gradcomp.DGC"
+            )
         # The one import from a layer above: Horovod is handed nothing but the method.
         from gradcomp.integrations import horovod
 

@@ -1,10 +1,12 @@
 """Ordinary training loops on hvd.DistributedOptimizer, checked against one plain process."""
 
+import contextlib
 import copy
 import functools
 import gc
 import random
 import time
+import types
 from unittest import mock
 
 import horovod.torch as hvd
@@ -221,6 +223,9 @@ def broadcast_optimizer_state_leaves_residuals_alone(world):
 def misuse_of_horovod_is_named(world):
     with pytest.raises(TypeError, match=r"gradcomp\.average_"):
         hvd.allreduce(torch.ones(3), compression=gradcomp.DGC())
+    model = Net()
+    with pytest.raises(TypeError, match="takes an instance"):
+        train(model, wrap(model, gradcomp.DGC), own(world))
     model = Net()
     optimizer = wrap(model, gradcomp.DGC(), op=hvd.Adasum)
     with pytest.raises(ValueError, match="Adasum"):
@@ -443,13 +448,52 @@ def discarded_gradients_never_happened(world, name):
 
 
 @scenario()
-def accumulating_onto_a_compressed_result_is_refused(world):
+def a_rank_with_no_batch_after_a_discarded_exchange_keeps_up(world):
+    model = Net()
+    optimizer = wrap(model, sparse("TopK"))
+    for step in range(4):
+        model.zero_grad(set_to_none=False)
+        if (step, world.rank) != (2, 1):
+            model(world.rank, step).backward()
+        optimizer.synchronize()
+        if step != 1:
+            with optimizer.skip_synchronize():
+                optimizer.step()
+    world.assert_agreed(weights(model))
+
+
+@scenario()
+def results_may_be_replaced_under_skip_synchronize(world):
+    def run(replace, skip=True):
+        model, scaler = Net(torch.float32), torch.amp.GradScaler("cpu")
+        optimizer = wrap(model, sparse("DGC", scaler=scaler))
+        for step in range(4):
+            optimizer.zero_grad()
+            scaler.scale(model(world.rank, step)).backward()
+            optimizer.synchronize()
+            scaler.unscale_(optimizer)
+            for parameter in model.parameters() if replace else ():
+                parameter.grad = parameter.grad.clone()
+            with optimizer.skip_synchronize() if skip else contextlib.nullcontext():
+                scaler.step(optimizer)
+            scaler.update()
+        return weights(model)
+
+    assert_same(run(replace=True), run(replace=False))
+    with pytest.raises(RuntimeError, match="skip_synchronize"):
+        run(replace=True, skip=False)
+
+
+@scenario(False, True)
+def accumulating_onto_a_compressed_result_is_refused(world, clip):
     def run(method):
         model = Net()
         optimizer = wrap(model, method)
         for batch in range(2):
             model(world.rank, batch).backward()
             optimizer.synchronize()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         with optimizer.skip_synchronize():
             optimizer.step()
 
@@ -490,6 +534,25 @@ def every_rank_skips_an_overflow_under_a_scaler(world, loop):
                 assert scaler.get_scale() == before / 2
             scaled_step(model, optimizer, scaler, model(world.rank, step), loop)
         assert_same(weights(model), expected)
+
+
+@scenario("horovod", "pytorch", "unscale first")
+def the_scaler_may_step_a_wrapper(world, loop):
+    plain = Net(torch.float32)
+    expected = train(plain, wrap(plain, sparse("DGC", scaler=False)), own(world))
+    model = Net(torch.float32)
+    optimizer = wrap(model, sparse("DGC"))
+    wrapper = types.SimpleNamespace(
+        param_groups=optimizer.param_groups,
+        step=optimizer.step,
+        zero_grad=optimizer.zero_grad,
+        synchronize=lambda: optimizer.synchronize(),
+        skip_synchronize=optimizer.skip_synchronize,
+    )
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    for step in range(5):
+        scaled_step(model, wrapper, scaler, model(world.rank, step), loop)
+    assert_same(weights(model), expected)
 
 
 @scenario("late", "unrelated", "two", "frozen heap")
@@ -574,6 +637,13 @@ def parameters_can_be_unfrozen_or_added_later(world, name):
 
     finish = functools.partial(hvd.DistributedOptimizer, compression=lossless(name))
     assert_close(run(Net(), finish, [world.rank]), run(Net(), lambda x: x, range(world.size)))
+
+
+@scenario()
+def a_frozen_parameter_may_be_of_any_type(world):
+    model = Net()
+    model.codes = nn.Parameter(torch.arange(8, dtype=torch.uint8), requires_grad=False)
+    check(world, lossless("DGC"), model=model)
 
 
 @scenario()
@@ -698,6 +768,32 @@ def two_optimizers_share_one_method_and_resume(world):
     for item, state in zip((model, method, *optimizers), saved):
         item.load_state_dict(state)
     assert_same(run(model, optimizers, range(3, 6)), expected)
+
+
+@scenario()
+def twins_that_share_one_method_resume_in_either_order(world):
+    def start():
+        models, method = nn.ModuleList([Net(), Net()]), sparse("DGC")
+        return models, method, [wrap(model, method) for model in models]
+
+    def run(models, optimizers, steps):
+        for step in steps:
+            train(models[step % 2], optimizers[step % 2], own(world), [step])
+        return weights(models)
+
+    models, method, optimizers = start()
+    run(models, optimizers, range(5))
+    saved = through_a_file([item.state_dict() for item in (method, models, *optimizers)])
+    expected = run(models, optimizers, range(5, 9))
+    for again, ours, theirs in (start(), (models, method, optimizers)):
+        for item, state in zip((ours, again, *theirs), through_a_file(saved)):
+            item.load_state_dict(state)
+        assert_same(run(again, theirs, range(5, 9)), expected)
+
+    models, method, optimizers = start()
+    method.load_state_dict(saved[0])
+    with pytest.raises(ValueError, match="several optimizers"):
+        run(models, optimizers, [0])
 
 
 @every_method
