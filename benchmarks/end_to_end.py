@@ -25,7 +25,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 import gradcomp
 
 VOCABULARY, WIDTH, LAYERS, TOKENS = 256, 512, 6, 64
-WARM, TIMED = 5, 25
+WARM, ROUNDS, STEPS_A_ROUND = 3, 10, 3  # all take turns, so that noise falls on all alike
 
 HOROVOD: dict[str, Callable[[], Any]] = {
     "Horovod, dense": lambda: hvd.Compression.none,
@@ -51,18 +51,17 @@ def sgd(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
 
-def step_ms(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
-    generator = torch.Generator().manual_seed(dist.get_rank())
+def step_ms(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> list[float]:
     times = []
     dist.barrier()
-    for _ in range(WARM + TIMED):
-        tokens = torch.randint(VOCABULARY, (1, TOKENS + 1), generator=generator)
+    for _ in range(steps):
+        tokens = torch.randint(VOCABULARY, (1, TOKENS + 1))
         start = time.perf_counter()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:]).backward()
         optimizer.step()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[WARM:])
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
 
 
 def ddp_fp16() -> nn.Module:
@@ -82,7 +81,7 @@ def ddp_powersgd(rank: int) -> nn.Module:
 def measure(store: str, rank: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    times = {}
+    hvd.init()
     others: dict[str, Callable[[], nn.Module]] = {
         "No communication": make_model,
         "DDP, dense": lambda: nn.parallel.DistributedDataParallel(make_model()),
@@ -90,20 +89,23 @@ def measure(store: str, rank: int) -> None:
         "DDP, PowerSGD hook, rank 1": lambda: ddp_powersgd(1),
         "DDP, PowerSGD hook, rank 4": lambda: ddp_powersgd(4),
     }
-    for name, make in others.items():
-        model = make()
-        times[name] = step_ms(model, sgd(model))
-
-    hvd.init()  # only now, so that its background thread slows nothing but Horovod
+    models = {name: make() for name, make in others.items()}
+    runs = {name: (model, sgd(model)) for name, model in models.items()}
     for name, compression in HOROVOD.items():
         model = make_model()
         optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), compression())
-        times[name] = step_ms(model, optimizer)
+        runs[name] = model, optimizer
 
+    torch.manual_seed(rank)
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for steps in [WARM] + [STEPS_A_ROUND] * ROUNDS:
+        for name, run in runs.items():
+            times[name] += step_ms(*run, steps)
+    medians = {name: statistics.median(each[WARM:]) for name, each in times.items()}
     if rank == 0:
         print("| Averaging | Step, ms | Added, ms |\n|---|---|---|")
-        for name, ms in times.items():
-            print(f"| {name} | {ms:.0f} | {ms - times['No communication']:.0f} |")
+        for name, ms in medians.items():
+            print(f"| {name} | {ms:.0f} | {ms - medians['No communication']:.0f} |")
     dist.destroy_process_group()
 
 

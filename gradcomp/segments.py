@@ -89,13 +89,13 @@ class Layout:
     def __len__(self) -> int:
         return len(self.slots)
 
-    def views(self, flat: Tensor) -> Segments:
-        """The slots laid end to end in `flat`."""
+    def views(self, flat: Tensor, padded: Sequence[int] | None = None) -> Segments:
+        """The slots laid end to end in `flat`, each taking its size or its `padded` size."""
         strides = (
             torch.empty(shape, device="meta", memory_format=form).stride()
             for shape, form in zip(self.shapes, self.formats)
         )
-        parts = zip(flat.split(list(self.sizes)), self.shapes, strides)
+        parts = zip(flat.split(list(padded or self.sizes)), self.shapes, strides)
         return Segments(self, [part.as_strided(*view) for part, *view in parts], flat.dtype)
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from gradcomp.engine.memory import allocate
+
 
 class Scratch:
     """Fresh memory costs several copies in page faults. A buffer that a whole step did not ask for
@@ -18,8 +20,7 @@ class Scratch:
     def take(self, device: torch.device, numel: int, dtype: torch.dtype) -> Tensor:
         kind = device, numel, dtype
         free = self._free.get(kind)
-        with torch.inference_mode(False):
-            buffer = free.pop() if free else torch.empty(numel, dtype=dtype, device=device)
+        buffer = free.pop() if free else allocate(numel, dtype, device)
         self._lent[kind].append(buffer)
         return buffer
 

@@ -6,10 +6,9 @@ nothing, whichever bucket turned out to hold an overflow.
 
 from collections.abc import Collection
 
-import torch
-
 from gradcomp import ops
 from gradcomp.checkpoint import Pieces
+from gradcomp.engine.memory import allocate_state
 from gradcomp.segments import Layout, Segments, State
 
 
@@ -23,13 +22,11 @@ class Store:
         """The piece for a bucket, whose `new` side the caller is about to fill."""
         key = layout, piece
         if key not in self._bound:
-            dtype = layout.state_dtype
-            with torch.inference_mode(False):  # later steps may run outside it
-                old, new = ([slot.empty(dtype) for slot in layout.slots] for _ in range(2))
-            for name, tensor in zip(layout.names, old):
+            old, new = allocate_state(layout), allocate_state(layout)
+            for name, tensor in zip(layout.names, old.tensors):
                 known = self._loose.get(name, {}).pop(piece, None)
                 tensor.zero_() if known is None else tensor.copy_(known)
-            self._bound[key] = State(Segments(layout, old, dtype), Segments(layout, new, dtype))
+            self._bound[key] = State(old, new)
         self._written.add(key)
         return self._bound[key]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Mark(NamedTuple):
-    """A gradient as it once was."""
+    """A tensor as it once was."""
 
     tensor: weakref.ref[Tensor]
     version: int

@@ -32,7 +32,7 @@ class Session:
         names: Mapping[Tensor, str],
         sums: bool,
     ) -> None:
-        self._optimizer, self._is_sgd = optimizer, sgd.is_sgd(optimizer_class)
+        self._is_sgd, self._stepper = sgd.is_sgd(optimizer_class), sgd.MomentumStepper(optimizer)
         self._scale = LossScale(method.scaler, optimizer)
         self.parameters = Parameters(optimizer, names, self._scale, self._is_sgd, sums)
         self._engine = Engine(method, self.parameters, transport)
@@ -136,7 +136,7 @@ class Session:
             )
         by_name = self.parameters.by_name
         applied = {by_name[name]: rule for name, rule in self._outcome.momentum.items()}
-        stepped = sgd.step_with_momentum_applied(self._optimizer, applied) if self._is_sgd else {}
+        stepped = self._stepper.step(applied) if self._is_sgd else {}
         for parameter, rule in applied.items():
             if parameter in stepped:
                 parameter.grad = None

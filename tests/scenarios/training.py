@@ -220,6 +220,17 @@ def broadcast_optimizer_state_leaves_residuals_alone(world):
 
 
 @scenario()
+def momentum_buffers_that_arrive_by_broadcast_are_used(world):
+    model = Net()
+    optimizer = wrap(model, sparse("DGC"), functools.partial(momentum_sgd, weight_decay=0))
+    train(model, optimizer, own(world))
+    for state in optimizer.state.values() if world.rank == 0 else ():
+        state["momentum_buffer"] += 1
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    world.assert_agreed(train(model, optimizer, own(world)))
+
+
+@scenario()
 def misuse_of_horovod_is_named(world):
     with pytest.raises(TypeError, match=r"gradcomp\.average_"):
         hvd.allreduce(torch.ones(3), compression=gradcomp.DGC())
@@ -273,6 +284,7 @@ def buckets_leave_during_backward_and_horovod_sends_no_tensor(world):
 
 OPTIMIZERS = {
     "plain": functools.partial(SGD, lr=0.05),
+    "no decay": functools.partial(momentum_sgd, weight_decay=0),
     "nesterov": functools.partial(momentum_sgd, nesterov=True),
     "dampening": functools.partial(momentum_sgd, dampening=0.3),
     "maximize": functools.partial(momentum_sgd, maximize=True, lr=0.001),
