@@ -1,28 +1,44 @@
 """The cost of a whole `average_` step in one process, in copies of the gradient.
 
-python -m benchmarks.codec [case ...] [--threads N] [--no-reference]
+python -m benchmarks.codec [case ...] [--methods NAME ...] [--threads N]
+
+GRADCOMP_CPU=reference times the plain-torch reference.
 """
 
 import argparse
-import os
+import gc
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from unittest import mock
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import gradcomp
 from benchmarks import shapes
+from gradcomp.ops.backend import REFERENCE, cpu_backend
 from gradcomp.transports import Handle, Lone, Transport
 from gradcomp.transports.base import Finished
 
 METHODS: dict[str, Callable[..., gradcomp.Method]] = {
-    "DGC 0.1%": lambda **options: gradcomp.DGC(momentum=0.9, warmup_steps=0, **options),
-    "TopK 1%": lambda **options: gradcomp.TopK(warmup_steps=0, **options),
     "Dense": gradcomp.Dense,
+    "DGC, 0.1%": partial(gradcomp.DGC, momentum=0.9, warmup_steps=0),
+    "TopK, 1%": partial(gradcomp.TopK, warmup_steps=0),
+    "RandomK, 10%": gradcomp.RandomK,
+    "Threshold": partial(gradcomp.Threshold, 0.015),  # about 1% of these gradients pass
+    "TernGrad": gradcomp.TernGrad,
+    "QSGD, 4 bits": gradcomp.QSGD,
+    "QSGD, 8 bits": partial(gradcomp.QSGD, 8),
+    "OneBit": gradcomp.OneBit,
+    "ScaledSign": gradcomp.ScaledSign,
+    "SignSGD": gradcomp.SignSGD,
+    "Signum": partial(gradcomp.Signum, 0.9),
+    "FP16": gradcomp.FP16,
+    "BF16": gradcomp.BF16,
+    "PowerSGD, rank 4": partial(gradcomp.PowerSGD, warmup_steps=0),
 }
 
 
@@ -31,7 +47,7 @@ class Case:
     shapes: list[shapes.Shape]
     dtype: torch.dtype = torch.float32
     peers: int = 1
-    min_numel: int = 8192
+    options: dict[str, int] = field(default_factory=dict)
     used_rows: float = 1.0  # of the first tensor; an embedding's other rows are zero
 
 
@@ -44,7 +60,9 @@ CASES = {
     "gpt2": Case(shapes.gpt2()),
     "gpt2-few-rows": Case(shapes.gpt2(), used_rows=0.01),
     "1000-small": Case([(32, 32 + i % 64) for i in range(1000)]),
-    "1000-small-compressed": Case([(32, 32 + i % 64) for i in range(1000)], min_numel=0),
+    "1000-small-compressed": Case(
+        [(32, 32 + i % 64) for i in range(1000)], options={"min_numel": 0}
+    ),
 }
 
 
@@ -55,6 +73,7 @@ class Replay(Transport):
         self._size = size
         self._gathered: dict[str, Tensor] = {}
         self._turn: dict[str, int] = {}
+        self._scattered: dict[str, list[Tensor]] = defaultdict(list)  # by bucket
 
     @property
     def rank(self) -> int:
@@ -68,11 +87,22 @@ class Replay(Transport):
         return Finished(payload)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
-        if tag not in self._gathered:
+        # What was scattered has the form of what the owners of the shards would send back.
+        if scattered := self._scattered[tag.rpartition(".")[0]]:
+            return Finished(scattered.pop(0))
+        if len(payload) <= 8:  # a length, which must be this step's
+            return Finished(payload.repeat(self._size))
+        if len(self._gathered.get(tag, [()])[0]) != len(payload):
             self._gathered[tag] = payload.repeat(self._size, 1)
         self._turn[tag] = (self._turn.get(tag, 0) + 1) % self._size
         self._gathered[tag][self._turn[tag]] = payload
         return Finished(self._gathered[tag].flatten())
+
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
+        self._scattered[tag.rpartition(".")[0]].append(payload)
+        return Finished(payload[: sent[0]].repeat(self._size))
 
 
 class Bench:
@@ -106,7 +136,7 @@ class Bench:
         return statistics.median(copies[warm:]), statistics.median(steps[warm:])
 
     def average(self, make: Callable[..., gradcomp.Method]) -> Callable[[], None]:
-        method = make(min_numel=self._case.min_numel)
+        method = make(**self._case.options)
         transport = Replay(self._case.peers) if self._case.peers > 1 else Lone()
         return lambda: gradcomp.average_(self.gradients, method, transport)
 
@@ -126,27 +156,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--no-reference", action="store_true", help="skip the slow plain torch")
+    parser.add_argument("--methods", nargs="+", default=[""], help="the starts of their names")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(unknown)}")
+    chosen = [name for name in METHODS if name.startswith(tuple(arguments.methods))]
+    if not chosen:
+        parser.error(f"no such method; there are {'; '.join(METHODS)}")
     torch.set_num_threads(arguments.threads)
 
-    print("| Case | Copy, ms | " + " | ".join(METHODS) + " | fp16 cast |")
-    print("|---" * (len(METHODS) + 3) + "|")
-    for name in arguments.cases or CASES:
-        case = CASES[name]
-        bench, cells = Bench(case), []
-        for make in METHODS.values():
-            copy, step = bench.run(bench.average(make), warm=max(5, case.peers), repeats=21)
-            cells.append(f"{step / copy:.1f}")
-            if not arguments.no_reference:
-                with mock.patch.dict(os.environ, GRADCOMP_CPU="reference"):
-                    slow_copy, step = bench.run(bench.average(make), warm=1, repeats=3)
-                cells[-1] += f" ({step / slow_copy:.0f})"
-        cast_copy, step = bench.run(bench.cast, warm=2, repeats=7)
-        cells.append(f"{step / cast_copy:.1f}")
-        print(f"| {name} | {copy * 1e3:.1f} | " + " | ".join(cells) + " |", flush=True)
+    cases = arguments.cases or list(CASES)
+    rows: dict[str, list[str]] = defaultdict(list)
+    for case in map(CASES.__getitem__, cases):
+        bench, copies = Bench(case), []
+        repeats = 3 if cpu_backend() == REFERENCE else 15
+        for name in chosen:
+            warm = max(repeats // 3, case.peers)
+            copy, step = bench.run(bench.average(METHODS[name]), warm, repeats)
+            rows[name].append(f"{step / copy:.1f}")
+            copies.append(copy)
+            gc.collect()  # a method and its engine refer to each other
+        copy, step = bench.run(bench.cast, warm=2, repeats=7)
+        rows["Horovod's fp16 cast"].append(f"{step / copy:.1f}")
+        rows["One copy, ms"].append(f"{statistics.median(copies) * 1e3:.1f}")
+    print("| Copies | " + " | ".join(cases) + " |\n" + "|---" * (len(cases) + 1) + "|")
+    for name, cells in rows.items():
+        print(f"| {name} | " + " | ".join(cells) + " |")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "cpu/dispatch.h"
 
@@ -22,40 +24,44 @@ T* pointer(Address address) {
 }
 
 // A column has one value for each segment, or none at all.
-template <class T>
-T cell(const std::vector<T>& column, size_t row, size_t rows, T otherwise) {
-  if (column.empty()) return otherwise;
-  if (column.size() != rows) throw std::invalid_argument("a column needs one value per segment");
-  return column[row];
-}
-
 class Table {
  public:
   Table(DType dtype, const std::vector<int64_t>& size, const Addresses& gradient,
         const Addresses& momentum, const Addresses& new_momentum, const Addresses& residual,
         const Addresses& new_residual, const std::vector<double>& gain,
         const std::vector<double>& beta, const std::vector<bool>& nesterov,
-        const std::vector<double>& scale, const std::vector<int64_t>& keep)
+        const std::vector<double>& scale, const std::vector<int64_t>& keep,
+        const std::vector<uint64_t>& key, const std::vector<int64_t>& row)
       : segments_(size.size()),
         bucket_{dtype, segments_.data(), static_cast<int64_t>(size.size()), 0, 0} {
-    const size_t rows = size.size();
-    for (size_t row = 0; row < rows; ++row) {
-      Segment& segment = segments_[row];
-      segment.gradient = pointer(cell(gradient, row, rows, Address{}));
-      segment.size = size[row];
-      segment.offset = bucket_.elements;
-      segment.momentum = pointer(cell(momentum, row, rows, Address{}));
-      segment.new_momentum = pointer(cell(new_momentum, row, rows, Address{}));
-      segment.residual = pointer(cell(residual, row, rows, Address{}));
-      segment.new_residual = pointer(cell(new_residual, row, rows, Address{}));
-      segment.gain = cell(gain, row, rows, 1.0);
-      segment.beta = cell(beta, row, rows, 0.0);
-      segment.nesterov = cell(nesterov, row, rows, false);
-      segment.scale = cell(scale, row, rows, 1.0);
-      segment.keep = cell(keep, row, rows, int64_t{});
-      segment.first = bucket_.entries;
-      bucket_.elements += segment.size;
-      bucket_.entries += segment.keep;
+    int64_t columns = 0, rows = 0;
+    for (size_t i = 0; i < size.size(); ++i) {
+      const auto cell = [&](const auto& column, auto otherwise) -> decltype(otherwise) {
+        if (column.empty()) return otherwise;
+        if (column.size() != size.size()) {
+          throw std::invalid_argument("a column needs one value per segment");
+        }
+        return column[i];
+      };
+      Segment& segment = segments_[i];
+      segment.gradient = pointer(cell(gradient, Address{}));
+      segment.size = size[i];
+      segment.offset = std::exchange(bucket_.elements, bucket_.elements + segment.size);
+      segment.momentum = pointer(cell(momentum, Address{}));
+      segment.new_momentum = pointer(cell(new_momentum, Address{}));
+      segment.residual = pointer(cell(residual, Address{}));
+      segment.new_residual = pointer(cell(new_residual, Address{}));
+      segment.gain = cell(gain, 1.0);
+      segment.beta = cell(beta, 0.0);
+      segment.nesterov = cell(nesterov, false);
+      segment.scale = cell(scale, 1.0);
+      segment.keep = cell(keep, int64_t{});
+      segment.first = std::exchange(bucket_.entries, bucket_.entries + segment.keep);
+      segment.key = cell(key, uint64_t{});
+      segment.row = std::max<int64_t>(1, cell(row, segment.size));
+      segment.rows = divide_up(segment.size, segment.row);
+      segment.columns_before = std::exchange(columns, columns + segment.row);
+      segment.rows_before = std::exchange(rows, rows + segment.rows);
     }
   }
   Table(const Table&) = delete;
@@ -66,6 +72,32 @@ class Table {
   std::vector<Segment> segments_;
   Bucket bucket_;
 };
+
+// What Python passes for a kernel's parameter: an address for a pointer, a table for a bucket.
+template <class T>
+struct Argument {
+  using Given = T;
+  static T from(T value) { return value; }
+};
+
+template <class T>
+struct Argument<T*> {
+  using Given = Address;
+  static T* from(Address address) { return pointer<T>(address); }
+};
+
+template <>
+struct Argument<const Bucket&> {
+  using Given = const Table&;
+  static const Bucket& from(const Table& table) { return table.bucket(); }
+};
+
+template <class Result, class... Parameters>
+auto method_for(Result (*Kernels::*kernel)(Parameters...)) {
+  return [kernel](const Kernels& kernels, typename Argument<Parameters>::Given... arguments) {
+    return (kernels.*kernel)(Argument<Parameters>::from(arguments)...);
+  };
+}
 
 }  // namespace
 }  // namespace gradcomp
@@ -86,45 +118,28 @@ PYBIND11_MODULE(_native, module) {
           py::init<DType, const std::vector<int64_t>&, const Addresses&, const Addresses&,
                    const Addresses&, const Addresses&, const Addresses&, const std::vector<double>&,
                    const std::vector<double>&, const std::vector<bool>&, const std::vector<double>&,
+                   const std::vector<int64_t>&, const std::vector<uint64_t>&,
                    const std::vector<int64_t>&>(),
           "dtype"_a, "size"_a, "gradient"_a, "momentum"_a = none, "new_momentum"_a = none,
           "residual"_a = none, "new_residual"_a = none, "gain"_a = none, "beta"_a = none,
-          "nesterov"_a = none, "scale"_a = none, "keep"_a = none);
+          "nesterov"_a = none, "scale"_a = none, "keep"_a = none, "key"_a = none, "row"_a = none);
 
-  py::class_<Kernels>(module, "Kernels")
-      .def(
-          "select",
-          [](const Kernels& kernels, const Table& table, Address payload, bool masking,
-             int threads) { kernels.select(table.bucket(), pointer(payload), masking, threads); },
-          without_gil)
-      .def(
-          "scatter_mean",
-          [](const Kernels& kernels, const Table& table, Address payloads, int64_t peers,
-             double divisor, Address status, int threads) {
-            kernels.scatter_mean(table.bucket(), pointer(payloads), peers, divisor,
-                                 pointer<int32_t>(status), threads);
-          },
-          without_gil)
-      .def(
-          "flatten",
-          [](const Kernels& kernels, const Table& table, Address flat, bool masking, int threads) {
-            kernels.flatten(table.bucket(), pointer(flat), masking, threads);
-          },
-          without_gil)
-      .def(
-          "unflatten",
-          [](const Kernels& kernels, const Table& table, Address flat, double divisor,
-             Address status, int threads) {
-            kernels.unflatten(table.bucket(), pointer(flat), divisor, pointer<int32_t>(status),
-                              threads);
-          },
-          without_gil)
-      .def(
-          "sum_squares",
-          [](const Kernels& kernels, const Table& table, Address sums, int threads) {
-            kernels.sum_squares(table.bucket(), pointer<double>(sums), threads);
-          },
-          without_gil);
+  py::enum_<Rule>(module, "Rule")
+      .value("ternary", Rule::ternary)
+      .value("levels", Rule::levels)
+      .value("threshold", Rule::threshold)
+      .value("vote", Rule::vote)
+      .value("scaled_sign", Rule::scaled_sign)
+      .value("two_means", Rule::two_means)
+      .value("float16", Rule::float16)
+      .value("bfloat16", Rule::bfloat16);
+
+  py::class_<Packing>(module, "Packing").def(py::init<Rule, int, double>());
+
+  py::class_<Kernels> methods(module, "Kernels");
+#define GRADCOMP_BIND(Result, name, parameters) \
+  methods.def(#name, method_for(&Kernels::name), without_gil);
+  GRADCOMP_KERNELS(GRADCOMP_BIND)
 
   py::dict supported;
   for (const auto& [name, kernels] : supported_kernels()) {

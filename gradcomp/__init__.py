@@ -7,7 +7,47 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from gradcomp import transports
 from gradcomp.integrations.average import average_
-from gradcomp.methods import DGC, Dense, Method, TopK
+from gradcomp.methods import (
+    BF16,
+    DGC,
+    FP16,
+    QSGD,
+    Codec,
+    Dense,
+    Method,
+    OneBit,
+    PerLayer,
+    PowerSGD,
+    RandomK,
+    ScaledSign,
+    SignSGD,
+    Signum,
+    TernGrad,
+    Threshold,
+    TopK,
+)
 from gradcomp.stats import LayerStats, Stats
 
-__all__ = ["DGC", "Dense", "LayerStats", "Method", "Stats", "TopK", "average_", "transports"]
+__all__ = [
+    "BF16",
+    "DGC",
+    "FP16",
+    "QSGD",
+    "Codec",
+    "Dense",
+    "LayerStats",
+    "Method",
+    "OneBit",
+    "PerLayer",
+    "PowerSGD",
+    "RandomK",
+    "ScaledSign",
+    "SignSGD",
+    "Signum",
+    "Stats",
+    "TernGrad",
+    "Threshold",
+    "TopK",
+    "average_",
+    "transports",
+]

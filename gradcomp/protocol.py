@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gradcomp.segments import Segments, State
+from gradcomp.segments import Layout, Segments, State
 
 # Bits of a step's status word, as in csrc/common/segment.h.
 NON_FINITE = 1
@@ -22,12 +22,14 @@ class Round:
 
     `shares` gives each tensor's bytes of the payload, for statistics; by default they follow size.
     `followed` says that another round comes next, which may then start during backward. It must
-    be the same on all ranks.
+    be the same on all ranks. A `relayed` payload is made from other ranks', and counts as traffic
+    but not as this rank's payload.
     """
 
     payload: Tensor
     shares: Sequence[float] | None = None
     followed: bool = False
+    relayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,45 @@ class AllGather(Round):
     sizes: Sequence[int] | None = None
 
 
+@dataclass(frozen=True)
+class AllToAll(Round):
+    """Sends each rank its part of a flat uint8 payload, and is answered with the parts for this
+    one, end to end in rank order. `sent` and `received` list their lengths.
+    """
+
+    sent: Sequence[int] = ()
+    received: Sequence[int] = ()
+
+
 Exchange = Generator[Round, Tensor, None]
 
 
-def gather_ragged(payload: Tensor) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
+def gather_ragged(
+    payload: Tensor, relayed: bool = False
+) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
     """Every rank's payload, where lengths differ. Use it with `yield from`."""
-    length = torch.tensor([payload.numel()], dtype=torch.int64)
-    lengths = yield AllGather(length.view(torch.uint8), followed=True)
-    sizes = lengths.view(torch.int64).tolist()
-    gathered = yield AllGather(payload, sizes=sizes)
+    sizes = _lengths((yield AllGather(_encoded([len(payload)]), followed=True, relayed=relayed)))
+    gathered = yield AllGather(payload, sizes=sizes, relayed=relayed)
     return tuple(gathered.split(sizes))
+
+
+def scatter_ragged(parts: Sequence[Tensor]) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
+    """Sends part i to rank i, where lengths differ. Another round must follow."""
+    sent, each = list(map(len, parts)), [torch.int64.itemsize] * len(parts)
+    received = _lengths((yield AllToAll(_encoded(sent), followed=True, sent=each, received=each)))
+    theirs = yield AllToAll(torch.cat(list(parts)), followed=True, sent=sent, received=received)
+    return tuple(theirs.split(received))
+
+
+def _encoded(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor(lengths, dtype=torch.int64, device="cpu").view(torch.uint8)
+
+
+def _lengths(encoded: Tensor) -> list[int]:
+    lengths = encoded.view(torch.int64).tolist()
+    if not 0 <= min(lengths) <= max(lengths) < 1 << 40:
+        raise RuntimeError("a payload's length arrived damaged; the step was dropped")
+    return lengths
 
 
 class Momentum(NamedTuple):
@@ -68,6 +99,14 @@ class Momentum(NamedTuple):
     def shrink(self) -> float:
         """What brings an update made with this rule back to the scale of a gradient."""
         return (1 - self.beta) / (1 - self.dampening) if self.beta < 1 > self.dampening else 1.0
+
+
+class StateOf(Protocol):
+    def __call__(self, piece: str, layout: Layout = ...) -> State:
+        """A named piece of this rank's state, zero at first.
+
+        It is shaped like the bucket, or like a `layout` that is derived from the bucket's.
+        """
 
 
 @dataclass
@@ -85,15 +124,15 @@ class Context:
     size: int
     divisor: int  # `size`, or 1 where the user asked for a sum
     status: Tensor
-    state: Callable[[str], State]  # a named piece of this rank's state, zero at first
+    state: StateOf
     # Flat memory for this step alone. Asking for the same at every step saves its page faults.
     scratch: Callable[[int, torch.dtype], Tensor]
     loss_scale: Callable[[], float]
     # The wrapped optimizer's rule for each tensor, or None if there is no optimizer.
     optimizer_momentum: Callable[[], Sequence[Momentum] | None]
     gain: float = 1.0  # multiplies the gradients as they are read
-    # Set by a method whose result has momentum in it, so that the optimizer does not add its own.
-    applied_momentum: Sequence[Momentum] | None = None
+    # Set for the tensors whose results have momentum in them, so that the optimizer adds none.
+    applied_momentum: Sequence[Momentum | None] = ()
 
 
 Route = Callable[[Context], Exchange]

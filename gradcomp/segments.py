@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_NUMEL = 2**31 - 1024  # indices are int32, and kernels count a little past the end
+
+Derived = TypeVar("Derived")
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -24,6 +29,9 @@ class Slot:
     dtype: torch.dtype
     device: torch.device
     channels_last: bool = False
+    # For a slot that stands for a part of its tensor: where that starts, and the length of a row.
+    start: int = 0
+    row: int = 0
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> Slot:
@@ -48,6 +56,18 @@ class Slot:
     @property
     def numel(self) -> int:
         return self.shape.numel()
+
+    @property
+    def row_shape(self) -> torch.Size:
+        """A row is what lies under one index of the first dimension, or all of a vector."""
+        shape = self.shape
+        while len(shape) > 1 and shape[0] == 1 and not self.channels_last:
+            shape = shape[1:]
+        return shape[1:] if len(shape) > 1 else shape
+
+    @property
+    def row_length(self) -> int:
+        return self.row or self.row_shape.numel()
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -85,6 +105,26 @@ class Layout:
         self.sizes = tuple(slot.numel for slot in slots)
         self.numel = sum(self.sizes)
         self.nbytes = self.numel * self.dtype.itemsize
+        self._derived: dict[Hashable, Any] = {}
+
+    @cached_property
+    def row_lengths(self) -> tuple[int, ...]:
+        return tuple(slot.row_length for slot in self.slots)
+
+    @cached_property
+    def keys(self) -> tuple[int, ...]:
+        """What gives each slot random draws of its own."""
+        return tuple(
+            zlib.crc32(slot.name.encode(errors="replace")) << 32 | slot.start for slot in self.slots
+        )
+
+    def derived(self, make: Callable[..., Derived], *arguments: Hashable) -> Derived:
+        """`make(self, *arguments)`, called once and kept for as long as this layout is."""
+        key = make, arguments
+        if key not in self._derived:
+            self._derived[key] = make(self, *arguments)
+        result: Derived = self._derived[key]
+        return result
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -97,6 +137,12 @@ class Layout:
         )
         parts = zip(flat.split(list(padded or self.sizes)), self.shapes, strides)
         return Segments(self, [part.as_strided(*view) for part, *view in parts], flat.dtype)
+
+    def parts(self, flat: Tensor) -> Segments:
+        """As `views`, but flat, and at far less cost."""
+        if flat.numel() != self.numel or not flat.is_contiguous() or flat.device != self.device:
+            raise MisfitError("a flat buffer must match its layout")
+        return Parts(self, [flat], [0] * len(self), [0, *itertools.accumulate(self.sizes[:-1])])
 
 
 class MisfitError(ValueError):
@@ -137,6 +183,28 @@ class Segments:
     def flat(self) -> list[Tensor]:
         """One-dimensional views, in memory order."""
         return [tensor.as_strided((tensor.numel(),), (1,)) for tensor in self.tensors]
+
+
+class Parts(Segments):
+    """Runs of memory inside checked tensors. Slot i starts at `starts[i]` in `sources[i]`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        wholes: Sequence[Tensor],
+        sources: Sequence[int],
+        starts: Sequence[int],
+    ) -> None:
+        self.layout, self.dtype = layout, wholes[0].dtype
+        self._wholes, self._sources, self._starts = wholes, sources, starts
+        bases, width = list(map(Tensor.data_ptr, wholes)), self.dtype.itemsize
+        self.pointers = [bases[source] + width * start for source, start in zip(sources, starts)]
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:  # type: ignore[override]
+        wholes = [whole.as_strided((whole.numel(),), (1,)) for whole in self._wholes]
+        places = zip(self._sources, self._starts, self.layout.sizes)
+        return [wholes[source].narrow(0, start, size) for source, start, size in places]
 
 
 class State(NamedTuple):

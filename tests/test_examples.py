@@ -29,6 +29,15 @@ def test_programs_in_the_docs_pass_their_own_assertions(program):
     exec(program, {})
 
 
+def test_the_custom_method_runs_and_is_the_one_in_the_docs():
+    script = ROOT / "examples" / "custom_method.py"
+    output = subprocess.check_output([sys.executable, script], text=True, timeout=200)
+    error, ratio = map(float, re.search(r"error ([\d.]+), with ([\d.]+) times", output).groups())
+    assert error < 0.05 and ratio == 4
+    (definition,) = re.findall(r"class Int8.*?\n\n\n", script.read_text(), re.DOTALL)
+    assert definition.strip() in (ROOT / "docs" / "custom-methods.md").read_text()
+
+
 def test_digits_learns_as_well_with_far_fewer_bytes():
     horovodrun = Path(sys.executable).with_name("horovodrun")
     result = subprocess.run(

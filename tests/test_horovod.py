@@ -8,7 +8,7 @@ import pytest
 from tests.launch import horovodrun
 from tests.scenarios.launched import SUITES
 
-WORLDS = [("gloo", 3), ("mpi", 2)]
+WORLDS = [("kinds", "gloo", 3), ("all", "mpi", 2)]
 
 
 @pytest.fixture(scope="module")
@@ -32,17 +32,21 @@ def check(tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize("label", SUITES["main"])
-@pytest.mark.parametrize(("controller", "ranks"), WORLDS)
-def test_scenario(check, label, controller, ranks):
-    check("main", label, controller, ranks)
+@pytest.mark.parametrize(
+    ("suite", "controller", "ranks", "label"),
+    [(*world, label) for world in WORLDS for label in SUITES[world[0]]],
+)
+def test_scenario(check, suite, label, controller, ranks):
+    check(suite, label, controller, ranks)
 
 
-@pytest.mark.parametrize("label", SUITES["resume"])
-@pytest.mark.parametrize(("controller", "ranks"), WORLDS)
-def test_resume_in_new_processes(check, label, controller, ranks):
-    check("main", "train_and_save" + label[label.index("[") :], controller, ranks)
-    check("resume", label, controller, ranks)
+@pytest.mark.parametrize(
+    ("suite", "controller", "ranks", "label"),
+    [(*world, label) for world in WORLDS for label in SUITES[f"{world[0]}-resumed"]],
+)
+def test_resume_in_new_processes(check, label, suite, controller, ranks):
+    check(suite, "train_and_save" + label[label.index("[") :], controller, ranks)
+    check(f"{suite}-resumed", label, controller, ranks)
 
 
 @pytest.mark.parametrize("label", SUITES["alone"])
@@ -51,10 +55,10 @@ def test_one_rank(check, label, controller):
     check("alone", label, controller, 1)
 
 
-def test_reported_traffic_agrees_with_the_interface():
+def test_reported_traffic_agrees_with_the_interface_at_8_ranks():
     namespace = ["unshare", "--net", "--map-root-user", "sh", "-c"]
     prefix = [*namespace, 'ip link set lo up && exec "$@"', "-"]
-    status, output = horovodrun(3, "gloo", "tests.scenarios.traffic", prefix=prefix, timeout=200)
+    status, output = horovodrun(8, "gloo", "tests.scenarios.traffic", prefix=prefix, timeout=400)
     assert status == 0, output
     (line,) = [line for line in output.splitlines() if "traffic " in line]
     for case, (reported, counted) in json.loads(line.split("traffic ")[1]).items():

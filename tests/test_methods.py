@@ -5,25 +5,19 @@ import math
 import pytest
 import torch
 
-import gradcomp
 from benchmarks.shapes import resnet50
 from gradcomp import DGC, TopK, average_
 from gradcomp.transports import run_in_threads
-from tests.scenarios.world import METHODS, assert_same, local_state, noise
+from tests.scenarios.world import (
+    METHODS,
+    assert_same,
+    averaged,
+    local_state,
+    noise,
+    payload_of_a_step,
+)
 
 NOW = {"warmup_steps": 0, "min_numel": 0}
-
-
-def averaged(tensor, method, transport=None):
-    result = tensor.clone()
-    average_([result], method, transport)
-    return result
-
-
-def payload_of_a_step(method, tensors, transport=None):
-    before = method.stats().payload_bytes
-    average_(tensors, method, transport)
-    return method.stats().payload_bytes - before
 
 
 @pytest.mark.parametrize("masking", [True, False])
@@ -95,7 +89,7 @@ def test_clipping_does_not_hide_an_overflow():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("size", "density"), [(2, 0.1), (4, 0.25), (8, 0.125), (8, 0.5)])
+@pytest.mark.parametrize(("size", "density"), [(2, 0.1), (4, 0.25), (4, 0.125), (8, 0.5)])
 def test_the_mean_holds_every_ranks_choice(size, density, dtype):
     """The densest of these travel by allreduce, which must give the same result."""
 
@@ -153,4 +147,4 @@ def test_a_wrong_argument_of_dgc_is_named(arguments, error):
 )
 def test_a_wrong_common_argument_is_named(name, arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
-        getattr(gradcomp, name)(**arguments)
+        METHODS[name](**arguments)

@@ -1,12 +1,9 @@
 """Kernels against the plain-torch reference and against first principles."""
 
-import contextlib
-import os
 import random
 import sys
 import threading
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -14,12 +11,17 @@ import torch
 from gradcomp import ops
 from gradcomp.ops.backend import CPU_BACKENDS, kernels_for, table
 from gradcomp.protocol import DAMAGED, NON_FINITE
-from gradcomp.segments import DTYPES, MisfitError, Segments, State
-
-NATIVE = CPU_BACKENDS[1:]
-# Either side of a vector, a block, a run of blocks, the sampled size, a tile and a chunk.
-EDGES = (4, 8, 16, 64, 128, 256, 2048, 4096, 8192, 32768, 131072)
-SIZES = [0, 1, 2, *(edge + step for edge in EDGES for step in (-1, 0, 1))]
+from gradcomp.segments import DTYPES, MisfitError, Segments
+from tests.kernels import (
+    NATIVE,
+    SIZES,
+    assert_same,
+    backend,
+    guarded,
+    make_feedback,
+    make_state,
+    new_status,
+)
 
 PATTERNS = {
     "heavy tails": lambda n: torch.randn(n) * torch.randn(n).mul(2).exp(),
@@ -38,70 +40,20 @@ PATTERNS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@contextlib.contextmanager
-def backend(name, threads=1):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with mock.patch.dict(os.environ, GRADCOMP_CPU=name):
-            yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def guarded(sizes, dtype):
-    """Unaligned tensors between guard values, and a check that those are intact."""
-    wholes = [torch.full((size + 34,), 7.0, dtype=dtype) for size in sizes]
-
-    def intact():
-        return all((whole[:17] == 7).all() and (whole[-17:] == 7).all() for whole in wholes)
-
-    return [whole[17:-17] for whole in wholes], intact
-
-
-def make_state(layout, old=None):
-    def side(values):
-        tensors = [torch.zeros(size, dtype=layout.state_dtype) for size in layout.sizes]
-        for tensor, value in zip(tensors, values or ()):
-            tensor.copy_(value)
-        return Segments(layout, tensors, layout.state_dtype)
-
-    return State(side(old), side([torch.tensor(float("nan"))] * len(layout)))
-
-
-def make_feedback(layout, values):
-    count = len(layout)
-    return ops.Feedback(
-        gain=[0.3 + i / 7 for i in range(count)],
-        residual=make_state(layout, values),
-        momentum=make_state(layout, [value.flip(0) for value in values]),
-        beta=[0.9 - i / 100 for i in range(count)],
-        nesterov=[i % 2 == 0 for i in range(count)],
-    )
-
-
 def entries(payload):
-    indices, values = payload.view(torch.int32).tensor_split(2)
-    return indices, values.view(torch.float32)
+    return payload.view(torch.int32)[::2], payload.view(torch.float32)[1::2]
 
 
-def new_status():
-    return torch.zeros(1, dtype=torch.int32)
+def select(gradients, feedback, keep, masking=False):
+    payload = torch.empty(8 * max(0, sum(keep)), dtype=torch.uint8)
+    ops.select(gradients, feedback, keep, payload, masking)
+    return payload
 
 
 def top_k(values, keep):
     gradients = Segments.of([values])
     feedback = ops.Feedback([1.0], make_state(gradients.layout))
-    return ops.select(gradients, feedback, [keep]), feedback.residual.new.tensors[0]
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    return select(gradients, feedback, [keep]), feedback.residual.new.tensors[0]
 
 
 @pytest.mark.parametrize("name", CPU_BACKENDS)
@@ -167,7 +119,7 @@ def test_sparse_kernels_equal_the_reference_at_any_thread_count(name, dtype, den
             for rank, tensors in enumerate(ranks):
                 gradients = Segments.of(tensors)
                 feedback = make_feedback(gradients.layout, history)
-                payloads.append(ops.select(gradients, feedback, keep, masking=rank != 1))
+                payloads.append(select(gradients, feedback, keep, masking=rank != 1))
                 results += feedback.residual.new.tensors + feedback.momentum.new.tensors
                 assert all(
                     map(torch.equal, (t.float() for t in feedback.residual.old.tensors), history)
@@ -257,7 +209,7 @@ def test_fuzzed_payloads_are_refused_or_decoded_as_the_reference_does(name):
         keep = [chance.randint(1, min(size, 20)) for size in sizes]
         gradients = Segments.of([torch.randn(size) for size in sizes])
         feedback = ops.Feedback([1.0] * len(sizes), make_state(gradients.layout))
-        payloads = ops.select(gradients, feedback, keep).repeat(2)
+        payloads = select(gradients, feedback, keep).repeat(2)
         for _ in range(chance.randint(1, 2)):
             if chance.random() < 0.5:
                 payloads[chance.randrange(len(payloads))] ^= 1 << chance.randrange(8)
@@ -278,16 +230,38 @@ def test_fuzzed_payloads_are_refused_or_decoded_as_the_reference_does(name):
     assert {0, DAMAGED} <= verdicts
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("density", [0.001, 0.3, 1])
+def test_sample_equals_the_reference(name, dtype, density):
+    keep = [min(size, int(size * density) + 1) for size in SIZES]
+    history = [torch.randn(size) for size in SIZES]
+    gradients = Segments.of([torch.randn(size).to(dtype) for size in SIZES])
+    gradients.tensors[-2][-1] = torch.inf
+
+    def run(name, threads):
+        feedback = make_feedback(gradients.layout, history)
+        payload = torch.empty(8 * sum(keep), dtype=torch.uint8)
+        with backend(name, threads):
+            ops.sample(gradients, feedback, keep, payload, key=2**63 + 5)
+        return [*entries(payload), *feedback.residual.new.tensors]
+
+    expected = run("reference", 1)
+    assert expected[1][-keep[-1] - keep[-2]].isnan()
+    for threads in (1, 3):
+        assert_same(run(name, threads), expected)
+
+
 def test_arguments_are_checked_before_a_pointer_crosses():
     gradients = Segments.of([torch.randn(10)])
     other = Segments.of([torch.randn(9)])
     feedback = ops.Feedback([1.0], make_state(gradients.layout))
-    payload = ops.select(gradients, feedback, [2])
+    payload = select(gradients, feedback, [2])
     for keep in ([11], [-1], [1, 1]):
         with pytest.raises(ValueError, match="keep"):
-            ops.select(gradients, feedback, keep)
+            select(gradients, feedback, keep)
     with pytest.raises(ValueError, match="residual does not match"):
-        ops.select(other, feedback, [2])
+        select(other, feedback, [2])
     with pytest.raises(ValueError, match="should be 16 elements"):
         ops.scatter_mean(payload[:-1], 1, [2], gradients, 1, [1.0], new_status())
     with pytest.raises(ValueError, match="should be 10 elements"):

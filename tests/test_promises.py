@@ -1,4 +1,4 @@
-"""The promises through `average_`, with ranks in threads. test_horovod.py runs them for real."""
+"""The promises through `average_`, with ranks in threads. test_horovod.py has 2 and 3 real ones."""
 
 import pytest
 
@@ -7,8 +7,10 @@ from tests.scenarios.promises import PROMISES
 from tests.scenarios.world import METHODS, World
 
 
-@pytest.mark.parametrize("size", [2, 3, 5])
-@pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("promise", PROMISES, ids=lambda promise: promise.__name__)
+@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize(
+    ("promise", "name"),
+    [(promise, name) for promise in PROMISES for name in METHODS if name not in promise.exempt],
+)
 def test_promise(promise, name, size):
     run_in_threads(size, lambda transport: promise(World(transport), name))

@@ -7,6 +7,7 @@
 
 // Always inlined, so that the linker never has to choose between instruction sets.
 #define GRADCOMP_INLINE inline __attribute__((always_inline))
+#define GRADCOMP_LAMBDA __attribute__((always_inline))
 
 namespace gradcomp {
 

@@ -27,8 +27,13 @@ struct Segment {
   bool nesterov;
 
   double scale;   // multiplies what is written out
-  int64_t keep;   // entries in a sparse payload
+  int64_t keep;   // entries in a sparse payload, or bytes in a packed one
   int64_t first;  // sum of `keep` over the earlier segments
+  uint64_t key;   // gives it random draws of its own
+
+  // The tensor as a matrix, for the kernels that ask. Only a last row can be short.
+  int64_t row, rows;
+  int64_t columns_before, rows_before;  // sums of these two over the earlier segments
 };
 
 struct Bucket {

@@ -1,5 +1,5 @@
-// A sparse payload: every segment's int32 indices, then every segment's float32 values.
-// Indices count from the start of their own segment and increase strictly.
+// A sparse payload: each segment's entries, whose indices count from the segment's own start and
+// increase strictly.
 #pragma once
 
 #include "common/arithmetic.h"
@@ -7,19 +7,15 @@
 
 namespace gradcomp {
 
-constexpr int64_t kEntryBytes = 8;
-
-struct Entries {
-  int32_t* indices;
-  float* values;
+struct Entry {
+  int32_t index;
+  float value;
 };
 
 // One segment's entries in the payload of `peer`, where payloads lie end to end.
-GRADCOMP_INLINE Entries entries_of(const Bucket& bucket, const Segment& segment, void* payloads,
-                                   int64_t peer = 0) {
-  char* payload = static_cast<char*>(payloads) + peer * bucket.entries * kEntryBytes;
-  return {reinterpret_cast<int32_t*>(payload) + segment.first,
-          reinterpret_cast<float*>(payload) + bucket.entries + segment.first};
+GRADCOMP_INLINE Entry* entries_of(const Bucket& bucket, const Segment& segment, void* payloads,
+                                  int64_t peer = 0) {
+  return static_cast<Entry*>(payloads) + peer * bucket.entries + segment.first;
 }
 
 }  // namespace gradcomp

@@ -26,14 +26,35 @@ struct SixteenBitFormat {
   using Floats = Vec<float>;
 };
 
+// The compiler's own conversions take several instructions where there is one.
+GRADCOMP_INLINE Vec<uint32_t> widen_halves(SixteenBitFormat::Halves halves) {
+#if defined(__AVX512F__)
+  return bit_cast<Vec<uint32_t>>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(halves)));
+#elif defined(__AVX2__)
+  return bit_cast<Vec<uint32_t>>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
+#else
+  return __builtin_convertvector(halves, Vec<uint32_t>);
+#endif
+}
+
+GRADCOMP_INLINE SixteenBitFormat::Halves narrow_halves(Vec<uint32_t> words) {
+#ifdef __AVX512F__
+  return bit_cast<SixteenBitFormat::Halves>(
+      _mm512_maskz_cvtepi32_epi16(0xffff, bit_cast<__m512i>(words)));
+#else
+  return __builtin_convertvector(words, SixteenBitFormat::Halves);
+#endif
+}
+
 struct BFloat16 : SixteenBitFormat {
   static GRADCOMP_INLINE Floats widen(Halves stored) {
-    return bit_cast<Floats>(__builtin_convertvector(stored, Words) << 16);
+    return bit_cast<Floats>(widen_halves(stored) << 16);
   }
-  static GRADCOMP_INLINE Halves narrow(Floats real) {
+  static GRADCOMP_INLINE Halves narrow(Floats real) { return narrow_halves(narrow_words(real)); }
+  static GRADCOMP_INLINE Words narrow_words(Floats real) {
     const Words bits = bit_cast<Words>(real);
     const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(real == real ? nearest_even : Words{} + 0x7fc0, Halves);
+    return real == real ? nearest_even : Words{} + 0x7fc0;
   }
 };
 

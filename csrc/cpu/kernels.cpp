@@ -2,6 +2,7 @@
 
 namespace gradcomp::GRADCOMP_ISA {
 
-extern const Kernels kernels = {select, scatter_mean, flatten, unflatten, sum_squares};
+#define GRADCOMP_NAME(Result, name, parameters) name,
+extern const Kernels kernels = {GRADCOMP_KERNELS(GRADCOMP_NAME)};
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -28,7 +28,7 @@ void parallel_for(const Bucket& bucket, int64_t tasks, int threads, Body body) {
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
-    if (is_streamed(bucket)) finish_streaming();
+    finish_streaming();
   }
   if (out_of_memory) throw std::bad_alloc();
 }
@@ -41,18 +41,55 @@ struct Chunk {
 
 inline int64_t most_chunks(const Bucket& bucket) { return bucket.count + bucket.elements / kChunk; }
 
-template <class Body>
-void for_chunks(const Bucket& bucket, int threads, Body body) {
-  Buffer<Chunk> chunks(most_chunks(bucket));
+struct Cut {
+  int64_t extent, step;
+};
+
+// Calls body(segment, chunk) for each step through the extent that `cut` gives for each segment.
+template <class CutOf, class Body>
+void for_pieces(const Bucket& bucket, int threads, CutOf cut, Body body) {
   int64_t count = 0;
   for (int64_t segment = 0; segment < bucket.count; ++segment) {
-    const int64_t size = bucket.segments[segment].size;
-    for (int64_t begin = 0; begin < size; begin += kChunk, ++count) {
-      chunks[count] = {count, segment, begin, smaller(begin + kChunk, size)};
+    const auto [extent, step] = cut(bucket.segments[segment]);
+    count += (extent + step - 1) / step;
+  }
+  Buffer<Chunk> chunks(count);
+  for (int64_t segment = 0, number = 0; segment < bucket.count; ++segment) {
+    const auto [extent, step] = cut(bucket.segments[segment]);
+    for (int64_t begin = 0; begin < extent; begin += step, ++number) {
+      chunks[number] = {number, segment, begin, smaller(begin + step, extent)};
     }
   }
   parallel_for(bucket, count, threads,
                [&](int64_t task) { body(bucket.segments[chunks[task].segment], chunks[task]); });
+}
+
+template <class Body>
+void for_chunks(const Bucket& bucket, int threads, Body body) {
+  const auto cut = [](const Segment& segment) { return Cut{segment.size, kChunk}; };
+  for_pieces(bucket, threads, cut, body);
+}
+
+// Chunks of whole rows, in fours, which tends to keep their starts aligned.
+template <class Body>
+void for_row_chunks(const Bucket& bucket, int threads, Body body) {
+  const auto cut = [](const Segment& segment) {
+    return Cut{segment.size, (kChunk / (4 * segment.row) + 1) * 4 * segment.row};
+  };
+  for_pieces(bucket, threads, cut, body);
+}
+
+// Calls body(run) for runs of whole segments, each of which ends once it has `enough` elements.
+// Offsets in a run's segments still count from the start of `bucket`.
+template <class Body>
+void for_runs(const Bucket& bucket, int64_t enough, Body body) {
+  for (int64_t done = 0; done < bucket.count;) {
+    Bucket run{bucket.dtype, bucket.segments + done, 0, 0, bucket.entries};
+    do {
+      run.elements += run.segments[run.count++].size;
+    } while (++done < bucket.count && run.elements < enough);
+    body(run);
+  }
 }
 
 }  // namespace gradcomp::GRADCOMP_ISA

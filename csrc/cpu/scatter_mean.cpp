@@ -8,20 +8,20 @@
 namespace gradcomp::GRADCOMP_ISA {
 namespace {
 
-constexpr int64_t kTileBytes = 32 << 10;
+constexpr int64_t kSumBytes = 32 << 10;
 
-bool is_well_formed(const int32_t* indices, const Segment& segment) {
+bool is_well_formed(const Entry* entries, const Segment& segment) {
   if (segment.keep == 0) return true;
   int32_t disorder = 0;
-  for (int64_t i = 1; i < segment.keep; ++i) disorder |= indices[i] <= indices[i - 1];
-  return !disorder && indices[0] >= 0 && indices[segment.keep - 1] < segment.size;
+  for (int64_t i = 1; i < segment.keep; ++i) disorder |= entries[i].index <= entries[i - 1].index;
+  return !disorder && entries[0].index >= 0 && entries[segment.keep - 1].index < segment.size;
 }
 
-int64_t count_below(const int32_t* indices, int64_t count, int64_t bound) {
+int64_t count_below(const Entry* entries, int64_t count, int64_t bound) {
   int64_t low = 0;
   while (low < count) {
     const int64_t middle = (low + count) / 2;
-    if (indices[middle] < bound) {
+    if (entries[middle].index < bound) {
       low = middle + 1;
     } else {
       count = middle;
@@ -35,23 +35,23 @@ void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, vo
                    int64_t peers, Real divisor, int32_t* status) {
   Buffer<int64_t> cursors(peers);
   for (int64_t peer = 0; peer < peers; ++peer) {
-    const int32_t* indices = entries_of(bucket, segment, payloads, peer).indices;
-    cursors[peer] = chunk.begin ? count_below(indices, segment.keep, chunk.begin) : 0;
+    const Entry* entries = entries_of(bucket, segment, payloads, peer);
+    cursors[peer] = chunk.begin ? count_below(entries, segment.keep, chunk.begin) : 0;
   }
 
-  constexpr int64_t kTile = kTileBytes / sizeof(Real);
-  alignas(kVectorBytes) Real tile[kTile];
-  std::memset(tile, 0, smaller(kTile, chunk.end - chunk.begin) * sizeof(Real));
+  constexpr int64_t kSums = kSumBytes / sizeof(Real);
+  alignas(kVectorBytes) Real tile[kSums];
+  std::memset(tile, 0, smaller(kSums, chunk.end - chunk.begin) * sizeof(Real));
   const Real scale = static_cast<Real>(segment.scale);
   const int64_t keep = segment.keep;
   Writer<Format> output(segment.gradient, is_streamed(bucket));
-  for (int64_t begin = chunk.begin; begin < chunk.end; begin += kTile) {
-    const int64_t end = smaller(begin + kTile, chunk.end);
+  for (int64_t begin = chunk.begin; begin < chunk.end; begin += kSums) {
+    const int64_t end = smaller(begin + kSums, chunk.end);
     for (int64_t peer = 0; peer < peers; ++peer) {
-      const Entries entries = entries_of(bucket, segment, payloads, peer);
+      const Entry* entries = entries_of(bucket, segment, payloads, peer);
       int64_t i = cursors[peer];
-      for (; i < keep && entries.indices[i] < end; ++i) {
-        tile[entries.indices[i] - begin] += entries.values[i] / divisor * scale;
+      for (; i < keep && entries[i].index < end; ++i) {
+        tile[entries[i].index - begin] += entries[i].value / divisor * scale;
       }
       cursors[peer] = i;
     }
@@ -70,7 +70,7 @@ void scatter_mean(const Bucket& bucket, void* payloads, int64_t peers, double di
   for (int64_t peer = 0; peer < peers; ++peer) {
     for (int64_t number = 0; number < bucket.count; ++number) {
       const Segment& segment = bucket.segments[number];
-      if (!is_well_formed(entries_of(bucket, segment, payloads, peer).indices, segment)) {
+      if (!is_well_formed(entries_of(bucket, segment, payloads, peer), segment)) {
         *status |= kDamaged;
         return;
       }

@@ -1,8 +1,9 @@
-// Exact top-k, fused with the momentum and residual update.
+// Exact top-k and random-k, fused with the momentum and residual update.
 //
 // The one pass over the tensor also notes the largest magnitude in each block of 16 elements. The
 // k largest elements all lie in the k blocks with the largest maxima (ties to the lower index, for
 // both), so only those blocks are read again. No input makes a second dense pass necessary.
+#include "common/random.h"
 #include "common/sparse_payload.h"
 #include "cpu/kernels.h"
 #include "cpu/largest.h"
@@ -39,7 +40,7 @@ void accumulate_chunk(const Segment& segment, Chunk chunk, Key* maxima, bool str
     Vec<Key> keys[kBlock];
     const int64_t size = smaller<int64_t>(kBlock * lanes, chunk.end - begin);
     for (int64_t unused = size / lanes; unused < kBlock; ++unused) keys[unused] = Vec<Key>{};
-    for_vectors<lanes>(0, size, [&](int64_t at, int count) __attribute__((always_inline)) {
+    for_vectors<lanes>(0, size, [&](int64_t at, int count) GRADCOMP_LAMBDA {
       const auto value = prologue.accumulate(begin + at, count);
       prologue.keep(begin + at, value, count);
       keys[at / lanes] = bit_cast<Vec<Key>>(value) & kMagnitudeBits<Key>;
@@ -71,26 +72,17 @@ void find_by_blocks(const Key* keys, int64_t size, int64_t keep, const Key* maxi
   for (int64_t i = 0; i < keep; ++i) positions[i] = origins[positions[i]];
 }
 
-// Moves the largest entries from the new residual to the payload.
+// Moves the entries at `positions` from the new residual to the payload.
 template <class Real, class Key>
-void take_largest(const Segment& segment, const Key* maxima, Entries entries, bool masking) {
+void take(const Segment& segment, const Buffer<Key>& positions, Entry* entries, bool masking) {
   const int64_t keep = segment.keep;
-  const Key* keys = static_cast<const Key*>(segment.new_residual);
-  Buffer<Key> positions(keep);
-  if (keep * kBlock < segment.size) {
-    find_by_blocks(keys, segment.size, keep, maxima, positions);
-  } else {
-    find_largest(keys, segment.size, keep, positions);
-  }
-
   Real* residual = static_cast<Real*>(segment.new_residual);
   Real* masked = masking ? static_cast<Real*>(segment.new_momentum) : nullptr;
   for (int64_t i = 0; i < keep; ++i) {
     const Key at = positions[i], ahead = positions[smaller(i + kPrefetchAhead, keep - 1)];
     __builtin_prefetch(residual + ahead, 1);
-    entries.indices[i] = static_cast<int32_t>(at);
-    entries.values[i] = entry_value(residual[at]);
-    residual[at] -= entries.values[i];
+    entries[i] = {static_cast<int32_t>(at), entry_value(residual[at])};
+    residual[at] -= entries[i].value;
     if (masked) {
       __builtin_prefetch(masked + ahead, 1);
       masked[at] = 0;
@@ -98,12 +90,13 @@ void take_largest(const Segment& segment, const Key* maxima, Entries entries, bo
   }
 }
 
-}  // namespace
-
-void select(const Bucket& bucket, void* payload, bool masking, int threads) {
+// Accumulates the bucket, then calls choose(format, segment, its block maxima, room for positions).
+template <class Choose>
+void accumulate_and_choose(const Bucket& bucket, int threads, Choose choose) {
   with_format(bucket.dtype, [&](auto format) {
     using Format = decltype(format);
-    Buffer<typename Format::Key> maxima(maxima_offset(bucket.elements, bucket.count));
+    using Key = typename Format::Key;
+    Buffer<Key> maxima(maxima_offset(bucket.elements, bucket.count));
     const auto maxima_of = [&](int64_t segment) {
       return maxima.data() + maxima_offset(bucket.segments[segment].offset, segment);
     };
@@ -112,11 +105,50 @@ void select(const Bucket& bucket, void* payload, bool masking, int threads) {
     });
     parallel_for(bucket, bucket.count, threads, [&](int64_t number) {
       const Segment& segment = bucket.segments[number];
-      if (segment.keep == 0) return;
-      take_largest<typename Format::Real>(segment, maxima_of(number),
-                                          entries_of(bucket, segment, payload), masking);
+      if (segment.keep) choose(format, segment, maxima_of(number), Buffer<Key>(segment.keep));
     });
   });
+}
+
+}  // namespace
+
+void select(const Bucket& bucket, void* payload, bool masking, int threads) {
+  const auto choose = [&](auto format, const Segment& segment, auto maxima, const auto& positions) {
+    using Format = decltype(format);
+    const auto* keys = static_cast<const typename Format::Key*>(segment.new_residual);
+    if (segment.keep * kBlock < segment.size) {
+      find_by_blocks(keys, segment.size, segment.keep, maxima, positions);
+    } else {
+      find_largest(keys, segment.size, segment.keep, positions);
+    }
+    take<typename Format::Real>(segment, positions, entries_of(bucket, segment, payload), masking);
+  };
+  accumulate_and_choose(bucket, threads, choose);
+}
+
+void sample(const Bucket& bucket, void* payload, uint64_t call_key, int threads) {
+  const auto choose = [&](auto format, const Segment& segment, auto maxima, const auto& positions) {
+    using Real = typename decltype(format)::Real;
+    using Key = typename decltype(format)::Key;
+    const int64_t keep = segment.keep, size = segment.size;
+    const RandomKey key = random_key(call_key, segment.key);
+    const int64_t shift = draw_below(key, keep, size);
+    // Strata from `wrapped` on are turned past the end, and so come first.
+    int64_t wrapped = larger<int64_t>(0, (size - shift) * keep / size - 1);
+    while (wrapped < keep && stratified_position(key, wrapped, keep, size) + shift < size)
+      ++wrapped;
+    for (int64_t i = 0; i < keep; ++i) {
+      const int64_t at = stratified_position(key, i, keep, size) + shift;
+      positions[i < wrapped ? i + keep - wrapped : i - wrapped] = Key(i < wrapped ? at : at - size);
+    }
+    Entry* entries = entries_of(bucket, segment, payload);
+    take<Real>(segment, positions, entries, false);
+    const Key most_finite = bit_cast<Key>(Real(__builtin_inf())) - 1;
+    if (count_above(maxima, divide_up(size, kBlock), most_finite)) {
+      entries[0].value = __builtin_nanf("");
+    }
+  };
+  accumulate_and_choose(bucket, threads, choose);
 }
 
 }  // namespace gradcomp::GRADCOMP_ISA

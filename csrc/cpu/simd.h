@@ -54,10 +54,12 @@ GRADCOMP_INLINE T smaller(T a, T b) {
 // Calls body(position, lanes in use) over [begin, end). Only the last call can be partial.
 template <int Lanes, class Body>
 GRADCOMP_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
-  int64_t at = begin;
-  for (; at + Lanes <= end; at += Lanes) body(at, Lanes);
-  if (at < end) body(at, static_cast<int>(end - at));
+  const int rest = static_cast<uint64_t>(end - begin) % Lanes;
+  for (int64_t at = begin; at < end - rest; at += Lanes) body(at, Lanes);
+  if (rest) body(end - rest, rest);
 }
+
+GRADCOMP_INLINE uint64_t low_bits(int count) { return (uint64_t{1} << count) - 1; }
 
 // Reads `count` elements from any address. The other lanes are zero.
 template <class T, int Lanes = kLanes<T>>
@@ -67,6 +69,13 @@ GRADCOMP_INLINE Vec<T, Lanes> load(const T* from, int count = Lanes) {
     std::memcpy(&whole, from, sizeof whole);
     return whole;
   }
+#ifdef __AVX512F__
+  if constexpr (Lanes * sizeof(T) == 64) {
+    return bit_cast<Vec<T, Lanes>>(_mm512_maskz_loadu_epi8(low_bits(count * sizeof(T)), from));
+  } else if constexpr (Lanes * sizeof(T) == 32) {
+    return bit_cast<Vec<T, Lanes>>(_mm256_maskz_loadu_epi8(low_bits(count * sizeof(T)), from));
+  }
+#endif
   Vec<T, Lanes> part{};
   std::memcpy(&part, from, count * sizeof(T));
   return part;
@@ -95,6 +104,11 @@ template <class T, class V>
 GRADCOMP_INLINE void store(T* to, V vector, int count = sizeof(V) / sizeof(T),
                            bool streaming = false) {
   if (count * sizeof(T) != sizeof(V)) {
+#ifdef __AVX512F__
+    if constexpr (sizeof(V) == 64) {
+      return _mm512_mask_storeu_epi8(to, low_bits(count * sizeof(T)), bit_cast<__m512i>(vector));
+    }
+#endif
     const V part = vector;
     std::memcpy(static_cast<void*>(to), &part, count * sizeof(T));
   } else if (streaming && reinterpret_cast<uintptr_t>(to) % sizeof(V) == 0) {
@@ -117,11 +131,69 @@ GRADCOMP_INLINE Vec<T> lane_numbers() {
   return numbers;
 }
 
+struct Add {
+  template <class T>
+  GRADCOMP_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <class T>
+  GRADCOMP_INLINE T operator()(T a, T b) const {
+    return larger(a, b);
+  }
+};
+
+struct Smaller {
+  template <class T>
+  GRADCOMP_INLINE T operator()(T a, T b) const {
+    return smaller(a, b);
+  }
+};
+
+// By constant lanes: through its address, the vector would stay in memory in the caller's loop.
+template <class T, int First, class V, int... Lane>
+GRADCOMP_INLINE Vec<T, sizeof...(Lane)> lanes_from(V vector, std::integer_sequence<int, Lane...>) {
+  return Vec<T, sizeof...(Lane)>{vector[First + Lane]...};
+}
+
+template <class T, int Lanes>
+GRADCOMP_INLINE Vec<T, Lanes / 2> half_of(Vec<T, Lanes> vector, int which) {
+  constexpr auto lanes = std::make_integer_sequence<int, Lanes / 2>();
+  return which ? lanes_from<T, Lanes / 2>(vector, lanes) : lanes_from<T, 0>(vector, lanes);
+}
+
+// Combines a vector's halves, then that result's, down to one lane.
+template <class T, int Lanes = kLanes<T>, class Combine>
+GRADCOMP_INLINE T fold(Vec<T, Lanes> vector, Combine combine) {
+  if constexpr (Lanes == 2) {
+    return combine(vector[0], vector[1]);
+  } else {
+    const auto folded = combine(half_of<T, Lanes>(vector, 0), half_of<T, Lanes>(vector, 1));
+    return fold<T, Lanes / 2>(folded, combine);
+  }
+}
+
 template <class T>
 GRADCOMP_INLINE int64_t sum_lanes(Vec<T> vector) {
-  T sum = 0;
-  for (int lane = 0; lane < kLanes<T>; ++lane) sum += vector[lane];
-  return sum;
+  return fold<T>(vector, Add{});
+}
+
+// One of the vectors of doubles that it takes to hold `vector`.
+template <class T>
+GRADCOMP_INLINE Vec<double> widen_part(Vec<T> vector, [[maybe_unused]] int part) {
+  if constexpr (sizeof(T) == sizeof(double)) {
+    return vector;
+  } else {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtps_pd(0xff, half_of<T, kLanes<T>>(vector, part));
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(half_of<T, kLanes<T>>(vector, part));
+#else
+    return __builtin_convertvector(half_of<T, kLanes<T>>(vector, part), Vec<double>);
+#endif
+  }
 }
 
 // Bit i is set where a[i] > b[i], for signed integers.

@@ -39,8 +39,9 @@ class Engine:
 
     def ready(self, name: str) -> None:
         """Backward has finished this gradient, so its bucket may be able to leave."""
-        if self._plan is not None and self._settings == self.method.settings():
-            self._step = self._step or self._begin(self._plan)
+        if self._step is None and self._plan and self._settings == self.method.settings():
+            self._step = self._begin(self._plan)
+        if self._step is not None:
             self._step.ready(name)
 
     def finish(self) -> Outcome:
@@ -93,8 +94,9 @@ class Engine:
         self._plan = None
         slots = self.source.slots()
         shapes = {slot.name: tuple(slot.shape) for slot in slots}
-        problem = None
+        problem, surveyed = None, {}
         try:
+            surveyed = self.method.survey(slots)
             self._adopt(shapes)
         except ValueError as error:
             problem = str(error)
@@ -107,7 +109,9 @@ class Engine:
         }
         share = functools.partial(gather_json, self.transport, meter=self._meter)
         frozen = self.source.frozen()
-        agreed = shake_hands(share, settings, slots, frozen, self._steps, self._loaded, problem)
+        agreed = shake_hands(
+            share, settings, surveyed, slots, frozen, self._steps, self._loaded, problem
+        )
 
         pieces = self._loaded.local if self._loaded else self._store.pieces()
         self._store = Store(pieces if agreed.keeps_state else None)
@@ -127,13 +131,13 @@ class Engine:
             if self._loaded is None and self._shapes:  # it was saved before our first step
                 self._loaded = Saved(transport.rank, transport.size, 0, {}, {}, fingerprint=0)
             self._claims = False
-        for name, pieces in (self._loaded.local if self._loaded else self._store.pieces()).items():
-            for tensor in pieces.values():
-                if shapes.get(name, tensor.shape) != tensor.shape:
-                    raise ValueError(
-                        f"{name!r} has shape {shapes[name]}, but its state has "
-                        f"{tuple(tensor.shape)}; use a new method for other tensors"
-                    )
+        known = self._loaded.shapes if self._loaded else self._shapes
+        for name in self._loaded.local if self._loaded else self._store.pieces():
+            if shapes.get(name, known[name]) != known[name]:
+                raise ValueError(
+                    f"{name!r} has shape {shapes[name]}, but its state has {known[name]}; "
+                    "use a new method for other tensors"
+                )
 
     # What a method asks of its streams.
 

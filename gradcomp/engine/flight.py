@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcomp.engine.meter import Meter
-from gradcomp.protocol import AllGather, AllReduce, Round
+from gradcomp.protocol import AllGather, AllReduce, AllToAll, Round
 from gradcomp.segments import Layout
 from gradcomp.transports import Handle, Transport
 from gradcomp.transports.base import Finished
@@ -93,16 +93,24 @@ class Flight(Generic[Result]):
                 return Finished(request.payload)
             self._meter.sent(ring_bytes(transport.allreduce_bytes(request.payload), size))
             return transport.allreduce(request.payload, tag)
-        if isinstance(request, AllGather):
-            if request.payload.dtype is not torch.uint8 or request.payload.dim() != 1:
-                raise TypeError("AllGather takes a flat uint8 tensor; use .view(torch.uint8)")
-            sizes = request.sizes or [request.payload.numel()] * size
-            self._answer_length = sum(sizes)
-            if not self._answer_length:
-                return Finished(request.payload)
-            self._meter.sent(request.payload.numel() * (size - 1))
-            return transport.allgather(request.payload, sizes, tag)
-        raise TypeError(f"an exchange must yield AllReduce or AllGather, not {request!r}")
+        if not isinstance(request, AllGather | AllToAll):
+            raise TypeError(f"an exchange must yield AllReduce, AllGather or AllToAll: {request!r}")
+        if request.payload.dtype is not torch.uint8 or request.payload.dim() != 1:
+            kind = type(request).__name__
+            raise TypeError(f"{kind} takes a flat uint8 tensor; use .view(torch.uint8)")
+        if isinstance(request, AllToAll):
+            sent, received = request.sent, request.received
+            if not len(sent) == len(received) == size or sum(sent) != len(request.payload):
+                raise ValueError("AllToAll needs the length of each rank's part, both ways")
+            self._answer_length = sum(received)
+            self._meter.sent(sum(sent) - sent[transport.rank])
+            return transport.alltoall(request.payload, sent, received, tag)
+        sizes = request.sizes or [request.payload.numel()] * size
+        self._answer_length = sum(sizes)
+        if not self._answer_length:
+            return Finished(request.payload)
+        self._meter.sent(request.payload.numel() * (size - 1))
+        return transport.allgather(request.payload, sizes, tag)
 
 
 def ring_bytes(nbytes: int, size: int) -> int:

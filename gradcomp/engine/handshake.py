@@ -27,6 +27,7 @@ class Agreement:
 def shake_hands(
     share: Callable[[object], list[Any]],
     settings: Mapping[str, object],
+    surveyed: Mapping[str, object],
     slots: Sequence[Slot],
     frozen: Collection[str],
     steps: int,
@@ -36,6 +37,7 @@ def shake_hands(
     """Raises ValueError on every rank if they differ, or if any has a `problem`."""
     mine = {
         "settings": {name: repr(value) for name, value in settings.items()},
+        "surveyed": {name: repr(value) for name, value in surveyed.items()},
         "tensors": {
             slot.name: f"{tuple(slot.shape)} of {slot.dtype} on {slot.device.type}"
             for slot in slots
@@ -55,6 +57,7 @@ def shake_hands(
     for rank, theirs in enumerate(ranks):
         _compare(ranks[0]["settings"], theirs["settings"], rank, "{}")
         _compare(ranks[0]["tensors"], theirs["tensors"], rank, "tensor {!r}")
+        _compare(ranks[0]["surveyed"], theirs["surveyed"], rank, "{}")
 
     loaders = [theirs for theirs in ranks if theirs["loaded_from"]]
     counts = sorted({theirs["steps"] for theirs in loaders or ranks})

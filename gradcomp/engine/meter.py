@@ -24,6 +24,8 @@ class Meter:
         self.totals.wire_bytes += wire_bytes
 
     def charge(self, layout: Layout, request: Round) -> None:
+        if request.relayed:
+            return
         self.totals.payload_bytes += request.payload.nbytes
         if request.shares is None:
             self._by_size[layout] += request.payload.nbytes

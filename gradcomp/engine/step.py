@@ -79,8 +79,8 @@ class Step:
         for context in self._contexts:
             layout = context.gradients.layout
             self._meter.averaged(layout, ring_bytes(layout.nbytes, context.size))
-            for name, rule in zip(layout.names, context.applied_momentum or ()):
-                if rule.beta:
+            for name, rule in zip(layout.names, context.applied_momentum):
+                if rule is not None:
                     outcome.momentum[name] = rule
         return outcome
 
@@ -116,7 +116,7 @@ class Step:
             size=size,
             divisor=1 if source.sums else size,
             status=self._status[layout.device],
-            state=functools.partial(self._store.state, layout),
+            state=lambda piece, layout=layout: self._store.state(layout, piece),
             scratch=functools.partial(self._plan.scratch.take, layout.device),
             loss_scale=self._loss_scale,
             optimizer_momentum=functools.partial(source.momentum, layout.names),

@@ -4,6 +4,7 @@ A step writes new state beside the old, and taking the step swaps the two. Dropp
 nothing, whichever bucket turned out to hold an overflow.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from gradcomp import ops
@@ -25,7 +26,11 @@ class Store:
             old, new = allocate_state(layout), allocate_state(layout)
             for name, tensor in zip(layout.names, old.tensors):
                 known = self._loose.get(name, {}).pop(piece, None)
-                tensor.zero_() if known is None else tensor.copy_(known)
+                # Only a warm start can be of another shape: PowerSGD's, resumed at another rank.
+                if known is None or known.shape != tensor.shape:
+                    tensor.zero_()
+                else:
+                    tensor.copy_(known)
             self._bound[key] = State(old, new)
         self._written.add(key)
         return self._bound[key]
@@ -62,12 +67,9 @@ class Store:
         return spare + sum(t.nbytes for held in self.pieces().values() for t in held.values())
 
     def residual_squares(self) -> dict[str, float]:
-        squares = {
-            name: float(held["residual"].double().square().sum())
-            for name, held in self._loose.items()
-            if "residual" in held
-        }
-        for (layout, piece), state in self._bound.items():
-            if piece == "residual":
-                squares.update(zip(layout.names, ops.sum_squares(state.old).tolist()))
+        squares: dict[str, float] = defaultdict(float)
+        for name, held in self.pieces().items():
+            for piece, tensor in held.items():
+                if piece.endswith("residual"):
+                    squares[name] += float(ops.sum_squares(Segments.of([tensor])))
         return squares

@@ -85,6 +85,12 @@ class Method(ABC):
         """Averages one bucket of the tensors that are too small to compress."""
         return allreduce_gradients(context)
 
+    def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
+        """Sees all tensors before they are routed. Returns what else ranks must agree on, or raises
+        ValueError, which then reaches every rank.
+        """
+        return {}
+
     def route(self, slot: Slot) -> Route:
         """What exchanges this tensor. Only tensors with equal routes share a bucket."""
         return self.exchange_small if slot.numel < max(1, self.min_numel) else self._exchange_large

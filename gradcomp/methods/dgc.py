@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_gradients, allreduce_waiting
-from gradcomp.methods.base import Method, Options
+from gradcomp.methods.coded import CodedOptions
 from gradcomp.methods.feedback import feedback_for, momentum_rules
-from gradcomp.methods.largest import exchange_largest, sparse_pays
+from gradcomp.methods.largest import Sparsifier
 from gradcomp.protocol import Context, Exchange
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _RAMP_STAGES = 4
 
 
-class DGC(Method):
+class DGC(Sparsifier):
     """Top-k of each rank's own momentum, with a density that falls over the first 200 steps.
 
     Args:
@@ -38,30 +38,28 @@ class DGC(Method):
         momentum: float | None = None,
         masking: bool = True,
         clip_norm: float | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CodedOptions],
     ) -> None:
-        if momentum is not None:
-            momentum = arguments.number("momentum", momentum, lambda x: 0 <= x < 1, "in [0, 1)")
         if clip_norm is not None:
             clip_norm = arguments.number("clip_norm", clip_norm, lambda x: x > 0, "above 0")
         self.density = arguments.density(density)
-        self.momentum = momentum
+        self.momentum = arguments.momentum(momentum)
         self.masking = arguments.flag("masking", masking)
         self.clip_norm = clip_norm
         options.setdefault("warmup_steps", 200)
         super().__init__(**options)
 
     def exchange(self, context: Context) -> Exchange:
-        return exchange_largest(context, self.density, *self._feedback(context), self.masking)
+        return self.send_largest(context, self.density, self.masking)
 
     def exchange_early(self, context: Context) -> Exchange:
         """The paper's ramp: at 0.1%, equal stages of 25%, 6.3%, 1.6% and 0.4%."""
         stage = context.step * _RAMP_STAGES // self.warmup_steps
         density = self.density ** ((stage + 1) / (_RAMP_STAGES + 1))
-        if density < 1 and sparse_pays(context, density):
-            return exchange_largest(context, density, *self._feedback(context), self.masking)
+        if density < 1 and self.pays(context, density):
+            return self.send_largest(context, density, self.masking)
         # Dense is then both smaller and exact. Masking all of it would mean no momentum at all.
-        return allreduce_waiting(context, *self._feedback(context))
+        return allreduce_waiting(context, *self.feedback(context))
 
     def exchange_small(self, context: Context) -> Exchange:
         rules = momentum_rules(context, self.momentum, large=False)
@@ -82,5 +80,5 @@ class DGC(Method):
             if limit < norm < math.inf:
                 context.gain = limit / norm
 
-    def _feedback(self, context: Context) -> tuple[ops.Feedback, list[float]]:
+    def feedback(self, context: Context) -> tuple[ops.Feedback, list[float]]:
         return feedback_for(context, momentum_rules(context, self.momentum, large=True))

@@ -22,7 +22,7 @@ def feedback_for(
         return ops.Feedback(gain, kept), scale
 
     if context.optimizer_momentum() is not None:
-        context.applied_momentum = rules
+        context.applied_momentum = [rule if rule.beta else None for rule in rules]
         scale = [loss_scale * rule.shrink for rule in rules]
     gain = [gain[0] * (1 - rule.dampening) for rule in rules]
     beta, nesterov, _ = zip(*rules)

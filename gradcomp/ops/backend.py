@@ -27,12 +27,12 @@ def cpu_backend() -> str:
     return name
 
 
-def kernels_for(layout: Layout) -> _native.Kernels | None:
+def kernels_for(like: Layout | Tensor) -> _native.Kernels | None:
     """None means the plain-torch reference."""
-    if layout.device.type == "cpu":
+    if like.device.type == "cpu":
         return _native.supported.get(cpu_backend())
     warnings.warn(
-        f"gradcomp has no kernels for {layout.device.type} and uses slower plain torch there",
+        f"gradcomp has no kernels for {like.device.type} and uses slower plain torch there",
         stacklevel=1,  # one place, so that it is said once
     )
     return None
@@ -45,7 +45,9 @@ def table(gradients: Segments, **columns: Sequence[float]) -> _native.Table:
     )
 
 
-def check_buffer(what: str, buffer: Tensor, dtype: torch.dtype, numel: int, like: Layout) -> None:
+def check_buffer(
+    what: str, buffer: Tensor, dtype: torch.dtype, numel: int, like: Layout | Tensor
+) -> None:
     if (buffer.dtype, buffer.numel(), buffer.device) != (dtype, numel, like.device):
         raise ValueError(
             f"{what} should be {numel} elements of {dtype} on {like.device}, "
@@ -53,3 +55,12 @@ def check_buffer(what: str, buffer: Tensor, dtype: torch.dtype, numel: int, like
         )
     if not buffer.is_contiguous():
         raise ValueError(f"{what} should be contiguous")
+
+
+def check_status(status: Tensor, like: Layout) -> None:
+    check_buffer("the status", status, torch.int32, 1, like)
+
+
+def aligned(payload: Tensor) -> Tensor:
+    """For a payload that is read as words."""
+    return payload.clone() if payload.storage_offset() % 4 else payload

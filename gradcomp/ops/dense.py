@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradcomp.ops import backend, reference
+from gradcomp.ops import backend
 from gradcomp.ops.feedback import Feedback
+from gradcomp.ops.reference import dense as reference
 from gradcomp.segments import Segments
 
 
@@ -35,7 +36,7 @@ def unflatten(flat: Tensor, output: Segments, divisor: float, status: Tensor) ->
     """Overwrites `output` with flat / divisor, and sets NON_FINITE in `status` if that is not."""
     layout = output.layout
     backend.check_buffer("the dense payload", flat, output.dtype, layout.numel, layout)
-    backend.check_buffer("the status", status, torch.int32, 1, layout)
+    backend.check_status(status, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output)
         kernels.unflatten(

@@ -23,8 +23,12 @@ class Feedback:
     beta: Sequence[float] = ()
     nesterov: Sequence[bool] = ()
 
-    def columns(self, gradients: Segments) -> dict[str, Sequence[float]]:
+    def columns(
+        self, gradients: Segments, needs_residual: bool = False
+    ) -> dict[str, Sequence[float]]:
         """The kernel's arguments, after checking that the state fits `gradients`."""
+        if needs_residual and self.residual is None:
+            raise ValueError("this primitive needs a residual")
         layout = gradients.layout
         columns: dict[str, Sequence[float]] = {"gain": self.gain}
         if self.momentum:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradcomp.ops import backend, reference
+from gradcomp.ops import backend
+from gradcomp.ops.reference import dense as reference
 from gradcomp.segments import Segments
 
 

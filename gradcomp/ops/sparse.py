@@ -1,4 +1,4 @@
-"""Top-k selection and the mean of sparse payloads. docs/internals.md has the payload's layout."""
+"""Top-k, random-k and the mean of sparse payloads. docs/payloads.md has the layout."""
 
 import operator
 from collections.abc import Sequence
@@ -6,32 +6,47 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradcomp.ops import backend, reference
+from gradcomp.ops import backend
 from gradcomp.ops.feedback import Feedback
+from gradcomp.ops.reference import sparse as reference
 from gradcomp.segments import Layout, Segments
 
 ENTRY_BYTES = 8
 
 
 def select(
-    gradients: Segments, feedback: Feedback, keep: Sequence[int], masking: bool = False
-) -> Tensor:
-    """A payload of each tensor's `keep` largest waiting values; the rest is the new residual.
+    gradients: Segments,
+    feedback: Feedback,
+    keep: Sequence[int],
+    payload: Tensor,
+    masking: bool = False,
+) -> None:
+    """Fills `payload` with each tensor's `keep` largest waiting values; the rest is the residual.
 
     NaN is larger than infinity, and ties go to whichever comes first in memory. With `masking`,
     the new momentum is zero where a value was sent.
     """
-    layout = gradients.layout
-    columns = feedback.columns(gradients)
-    if feedback.residual is None:
-        raise ValueError("select needs a residual")
-    payload = torch.empty(_payload_bytes(layout, keep), dtype=torch.uint8, device=layout.device)
-    if kernels := backend.kernels_for(layout):
+    columns = _checked(gradients, feedback, keep, payload)
+    if kernels := backend.kernels_for(gradients.layout):
         table = backend.table(gradients, keep=keep, **columns)
         kernels.select(table, payload.data_ptr(), masking, torch.get_num_threads())
     else:
         reference.select(gradients, feedback, keep, masking, payload)
-    return payload
+
+
+def sample(
+    gradients: Segments, feedback: Feedback, keep: Sequence[int], payload: Tensor, key: int
+) -> None:
+    """As `select`, with entries that `key` chooses, each element with the same chance.
+
+    If any of a tensor's waiting values is not finite, its first entry is NaN.
+    """
+    columns = _checked(gradients, feedback, keep, payload)
+    if kernels := backend.kernels_for(gradients.layout):
+        table = backend.table(gradients, keep=keep, key=gradients.layout.keys, **columns)
+        kernels.sample(table, payload.data_ptr(), key, torch.get_num_threads())
+    else:
+        reference.sample(gradients, feedback, keep, key, payload)
 
 
 def scatter_mean(
@@ -51,9 +66,8 @@ def scatter_mean(
     layout = output.layout
     expected = peers * _payload_bytes(layout, keep)
     backend.check_buffer("the sparse payloads", payloads, torch.uint8, expected, layout)
-    backend.check_buffer("the status", status, torch.int32, 1, layout)
-    if payloads.storage_offset() % 4:
-        payloads = payloads.clone()  # entries are read as words
+    backend.check_status(status, layout)
+    payloads = backend.aligned(payloads)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output, keep=keep, scale=scale)
         kernels.scatter_mean(
@@ -61,6 +75,17 @@ def scatter_mean(
         )
     else:
         reference.scatter_mean(payloads, peers, keep, output, divisor, scale, status)
+
+
+def _checked(
+    gradients: Segments, feedback: Feedback, keep: Sequence[int], payload: Tensor
+) -> dict[str, Sequence[float]]:
+    layout, columns = gradients.layout, feedback.columns(gradients, needs_residual=True)
+    expected = _payload_bytes(layout, keep)
+    backend.check_buffer("the sparse payload", payload, torch.uint8, expected, layout)
+    if payload.storage_offset() % 4:
+        raise ValueError("the sparse payload should start on a word")
+    return columns
 
 
 def _payload_bytes(layout: Layout, keep: Sequence[int]) -> int:

@@ -33,8 +33,8 @@ class Finished:
 class Transport(ABC):
     """Every rank issues the same collectives in the same order, under the same tags.
 
-    No two collectives in flight share a tag, and payloads are never empty on all ranks. Transports
-    that connect the same ranks compare equal.
+    No two collectives in flight share a tag, and only an all-to-all can be empty on all ranks.
+    Transports that connect the same ranks compare equal.
     """
 
     @property
@@ -52,6 +52,12 @@ class Transport(ABC):
     @abstractmethod
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
         """All ranks' bytes end to end, given how many each has."""
+
+    @abstractmethod
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
+        """Sends each rank its `sent` bytes, and gives the `received` ones end to end."""
 
     def allreduce_bytes(self, payload: Tensor) -> int:
         """The size in which `allreduce` carries `payload`."""

@@ -64,10 +64,7 @@ class Horovod(Transport):
         )
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
-        if sum(sizes) > _MAX_COUNT:
-            raise ValueError(
-                f"Horovod cannot gather {sum(sizes):,} bytes at once; lower the density"
-            )
+        _check_count(sum(sizes))
         hvd = self._hvd
         return _Operation(
             hvd,
@@ -76,8 +73,27 @@ class Horovod(Transport):
             queue=[],
         )
 
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
+        _check_count(max(sum(sent), sum(received)))
+        hvd = self._hvd
+        return _Operation(
+            hvd,
+            lambda: hvd.alltoall_async(payload, list(sent), name=tag, process_set=self._set),
+            payload.dtype,
+            queue=[],
+        )
+
     def allreduce_bytes(self, payload: Tensor) -> int:
         return payload.nbytes * (2 if payload.dtype is torch.bfloat16 else 1)
+
+
+def _check_count(nbytes: int) -> None:
+    if nbytes > _MAX_COUNT:
+        raise ValueError(
+            f"Horovod cannot move {nbytes:,} bytes at once; compress more, or lower bucket_bytes"
+        )
 
 
 class _Operation:
@@ -102,7 +118,8 @@ class _Operation:
         start = time.perf_counter()
         while not self.done():
             time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
-        result: Tensor = self._hvd.synchronize(self._handle)
+        answer = self._hvd.synchronize(self._handle)
+        result: Tensor = answer[0] if isinstance(answer, tuple) else answer  # with its splits
         return result.to(self._dtype)
 
     def _poll(self) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,11 @@ class Lone(Transport):
         return Finished(payload)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        return Finished(payload)
+
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
         return Finished(payload)
 
 
@@ -69,8 +74,8 @@ def run_in_threads(size: int, work: Callable[[Transport], Result]) -> list[Resul
 @dataclass
 class _Meeting:
     tag: str
-    payloads: dict[int, Tensor] = field(default_factory=dict)
-    result: Tensor | None = None
+    payloads: dict[int, Any] = field(default_factory=dict)
+    results: list[Tensor] | None = None
 
 
 class _World:
@@ -95,12 +100,23 @@ class _Thread(Transport):
         return self._world.size
 
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
-        return self._join(payload, tag, functools.partial(functools.reduce, torch.add))
+        return self._join(
+            payload, tag, lambda ranks: [functools.reduce(torch.add, ranks)] * self.size
+        )
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
-        return self._join(payload, tag, torch.cat)
+        return self._join(payload, tag, lambda ranks: [torch.cat(ranks)] * self.size)
 
-    def _join(self, payload: Tensor, tag: str, combine: Callable[[list[Tensor]], Tensor]) -> Handle:
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
+        def deal(ranks: list[Sequence[Tensor]]) -> list[Tensor]:
+            return [torch.cat(parts) for parts in zip(*ranks)]
+
+        return self._join(payload.split(list(sent)), tag, deal)
+
+    def _join(self, payload: Any, tag: str, combine: Callable[[list[Any]], list[Tensor]]) -> Handle:
+        """`combine` turns all ranks' payloads into all ranks' results."""
         world = self._world
         with world.changed:
             position = world.issued[self._rank]
@@ -110,24 +126,25 @@ class _Thread(Transport):
                 raise RuntimeError(f"rank {self._rank} issued {tag}, and another {meeting.tag}")
             meeting.payloads[self._rank] = payload
             if len(meeting.payloads) == world.size:
-                meeting.result = combine([meeting.payloads[rank] for rank in range(world.size)])
+                meeting.results = combine([meeting.payloads[rank] for rank in range(world.size)])
                 del world.open[position]
                 world.changed.notify_all()
-        return _Ticket(world, meeting)
+        return _Ticket(world, meeting, self._rank)
 
 
 @dataclass(frozen=True)
 class _Ticket:
     world: _World
     meeting: _Meeting
+    rank: int
 
     def done(self) -> bool:
-        return self.meeting.result is not None
+        return self.meeting.results is not None
 
     def wait(self) -> Tensor:
         with self.world.changed:
-            while self.meeting.result is None:
+            while self.meeting.results is None:
                 if absent := self.world.left - self.meeting.payloads.keys():
                     raise RuntimeError(f"rank {min(absent)} left before {self.meeting.tag}")
                 self.world.changed.wait()
-        return self.meeting.result.clone()
+        return self.meeting.results[self.rank].clone()

@@ -22,22 +22,33 @@ from tests.scenarios.world import METHODS, World
 SECONDS_A_SCENARIO = 120
 
 
-def for_methods(functions, kind):
+# Between them these use every kind of round. They also run where a launch is slower.
+OF_EACH_KIND = ["DGC", "PowerSGD", "Threshold-sharded"]
+
+
+def for_methods(functions, kind, names=METHODS):
     return {
         f"{function.__name__}[{name}-{kind.__name__}]": (kind, function, name)
         for function in functions
-        for name in METHODS
+        for name in names
+        if name not in getattr(function, "exempt", ())
+    }
+
+
+def main_suite(names):
+    return {
+        **for_methods([*PROMISES, *training.FOR_EVERY_METHOD], training.OptimizerWorld, names),
+        **for_methods(PROMISES, World, ["OneBit-sharded"]),
+        **{label: (training.OptimizerWorld, f) for label, f in training.SCENARIOS.items()},
+        **for_methods([training.train_and_save], World, names),
     }
 
 
 SUITES = {
-    "main": {
-        **for_methods(PROMISES, training.OptimizerWorld),
-        **for_methods(PROMISES, World),
-        **{label: (training.OptimizerWorld, f) for label, f in training.SCENARIOS.items()},
-        **for_methods([training.train_and_save], World),
-    },
-    "resume": for_methods([training.resume_in_the_middle_of_warm_up], World),
+    "all": main_suite(METHODS),
+    "kinds": main_suite(OF_EACH_KIND),
+    "all-resumed": for_methods([training.resume_in_the_middle_of_warm_up], World),
+    "kinds-resumed": for_methods([training.resume_in_the_middle_of_warm_up], World, OF_EACH_KIND),
     "alone": for_methods([training.one_rank_trains_as_if_alone], World),
 }
 
@@ -54,6 +65,7 @@ def main(suite, folder, only=""):
             faulthandler.dump_traceback_later(SECONDS_A_SCENARIO, exit=True)
             world = kind(gradcomp.transports.running())
             world.folder, world.outer_ranks = Path(folder), outer_ranks
+            world.methods = OF_EACH_KIND if suite == "kinds" else METHODS
             failure = None
             try:
                 function(world, *arguments)

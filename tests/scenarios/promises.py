@@ -1,18 +1,23 @@
 """The promises, for every method and every way in. Each takes a world and a method's name."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 from gradcomp import checkpoint
 from tests.scenarios.world import (
+    FORGETFUL,
+    LOSSLESS,
     SHAPES,
+    VOTING,
     assert_same,
     build,
     local_state,
     lossless,
     noise,
+    shard_residuals,
     through_a_file,
     without_momentum,
 )
@@ -20,13 +25,25 @@ from tests.scenarios.world import (
 PROMISES = []
 
 
-def promise(scenario):
+def promise(scenario, exempt=()):
+    scenario.exempt = exempt
     PROMISES.append(scenario)
     return scenario
 
 
+def promise_except(exempt):
+    return functools.partial(promise, exempt=exempt)
+
+
 def run(world, exchange, steps, shapes=SHAPES):
     return [exchange(noise(shapes, world.rank, step)) for step in steps]
+
+
+def settled(name, exchange):
+    """A shard's owner needs more than one quantum before it sends any, which takes two steps."""
+    if name != "Threshold-sharded":
+        return exchange
+    return lambda gradients: [exchange(gradients) for _ in range(2)][-1]
 
 
 def link(world, method, shapes=SHAPES):
@@ -35,12 +52,12 @@ def link(world, method, shapes=SHAPES):
 
 @promise
 def replicas_agree(world, name):
-    for results in run(world, link(world, build(name, warmup_steps=4)), range(6)):
+    for results in run(world, settled(name, link(world, build(name, warmup_steps=4))), range(6)):
         world.assert_agreed(results)
         assert all(result.any() for result in results)
 
 
-@promise
+@promise_except(FORGETFUL)
 def nothing_leaks(world, name):
     method = build(name, warmup_steps=4, **without_momentum(name))
     sent = [sum(each) for each in zip(*run(world, link(world, method), range(7)))]
@@ -48,6 +65,8 @@ def nothing_leaks(world, name):
     residuals = local_state(method, "residual")
     for i, each in enumerate(zip(*given)):
         held = world.gather_tensor(residuals[str(i)]).mean(0) if str(i) in residuals else 0
+        owned = shard_residuals(method, str(i), sent[i], world.rank, world.size)
+        held += world.gather_tensor(owned).sum(0)
         torch.testing.assert_close(sent[i] + held, sum(each), rtol=0, atol=1e-5)
 
 
@@ -109,15 +128,18 @@ def a_checkpoint_of_rank_0_or_another_world_keeps_only_the_step_count(world, nam
     trained = build(name, warmup_steps=3)
     running = link(world, trained)
     run(world, running, range(3))
-    expected = run(world, link(world, build(name)), range(3, 5))
+    kind = type(trained).__name__
+    (saved,) = checkpoint.parse(kind, trained.state_dict())
+    stateless = build(name)
+    stateless.load_state_dict(checkpoint.dump(kind, [dataclasses.replace(saved, local={})]))
+    expected = run(world, link(world, stateless), range(3, 5))
 
-    (saved,) = checkpoint.parse(name, trained.state_dict())
     for loaders, stamp in (
         (range(world.size), {"rank": 0}),
         ([0], {}),
         (range(world.size), {"world_size": world.size + 1}),
     ):
-        foreign = checkpoint.dump(name, [dataclasses.replace(saved, **stamp)])
+        foreign = checkpoint.dump(kind, [dataclasses.replace(saved, **stamp)])
         fresh = build(name, warmup_steps=3)
         for method, exchange in ((fresh, link(world, fresh)), (trained, running)):
             if world.rank in loaders:
@@ -132,25 +154,30 @@ def awkward_shapes_give_the_right_mean(world, name):
     (results,) = run(world, link(world, method, shapes), [0], shapes)
     torch.testing.assert_close(results, world.mean(lambda rank: noise(shapes, rank, 0)))
 
-    (results,) = run(world, link(world, build(name, min_numel=0), shapes), [0], shapes)
+    # All ranks hold the same, since a vote or a quantum between opposite signs can be zero.
+    alike = [values + 3 * values.sign() for values in noise(shapes)]
+    results = settled(name, link(world, build(name, min_numel=0), shapes))(alike)
     world.assert_agreed(results)
     assert [result.shape for result in results] == shapes
-    assert all(result.any() for result in results if result.numel())
+    assert all((a * b).sum() > 0 for a, b in zip(results, alike) if a.numel())
 
 
 @promise
 def models_of_one_kind_of_tensor_train(world, name):
-    for shapes in ([(5,), (3,)], [(9000,), (100, 100)], [(0,)]):
-        for results in run(world, link(world, build(name), shapes), range(2), shapes):
+    for shapes in ([(50,), (30,)], [(9000,), (100, 100)], [(0,)]):
+        exchange = settled(name, link(world, build(name), shapes))
+        for results in run(world, exchange, range(2), shapes):
             world.assert_agreed(results)
             assert all(result.any() for result in results if result.numel())
 
 
 @promise
 def zeros_stay_zeros_and_leave_no_trace(world, name):
-    expected = run(world, link(world, build(name)), [0])
-    exchange = link(world, build(name))
     zeros = [torch.zeros(shape) for shape in SHAPES]
+    dense_first = link(world, build(name, warmup_steps=1))  # so that the step counts agree
+    dense_first(zeros)
+    expected = run(world, dense_first, [0])
+    exchange = link(world, build(name))
     assert_same(exchange(zeros), zeros)
     assert_same(run(world, exchange, [0]), expected)
     constant = exchange([torch.full(shape, 3.0) for shape in SHAPES])
@@ -190,8 +217,10 @@ def each_gradient_keeps_its_type(world, name):
 @promise
 def a_float16_mean_does_not_overflow_in_its_sum(world, name):
     gradients = [torch.full(shape, 60_000.0, dtype=torch.float16) for shape in [(9000,), (3,)]]
-    for result in world.link(build(name), gradients)(gradients):
-        assert 5000 < result.max() < 60_100
+    for result in settled(name, world.link(build(name), gradients))(gradients):
+        assert result.isfinite().all() and result.max() > 0
+        if name not in VOTING and not name.startswith("Threshold"):  # they send no magnitudes
+            assert 5000 < result.max() < 60_100
 
 
 @promise
@@ -201,7 +230,14 @@ def memory_layout_does_not_matter(world, name):
         form = torch.contiguous_format if rank == 1 else torch.channels_last
         return [turned, *tensors[1:3], tensors[3].contiguous(memory_format=form), tensors[4]]
 
-    expected = run(world, link(world, build(name)), range(3))
+    def even(tensors):
+        # Random draws and blocks follow rank 0's order in memory. Top-k has neither.
+        if name in ("DGC", "TopK", "Dense"):
+            return tensors
+        return [*tensors[:3], odd(tensors, 0)[3], tensors[4]]
+
+    plain = world.link(build(name), even(noise(SHAPES)))
+    expected = [plain(even(noise(SHAPES, world.rank, step))) for step in range(3)]
     exchange = world.link(build(name), odd(noise(SHAPES), world.rank))
     for step in range(3):
         gradients = odd(noise(SHAPES, world.rank, step), world.rank)
@@ -219,7 +255,7 @@ def ranks_that_differ_all_raise(world, name):
         (
             build(other if last else name),
             SHAPES,
-            f"the method is '{name}' on rank 0, but '{other}'",
+            f"the method is '{name.split('-')[0]}' on rank 0, but '{other}'",
         ),
         (build(name, min_numel=5 + last), SHAPES, "min_numel is 5 on rank 0, but 6 on rank"),
         (build(name), [(3, 4 + last), (5,)], r"tensor '0' is \(3, 4\) .* but \(3, 5\)"),
@@ -259,19 +295,29 @@ def the_program_is_undisturbed(world, name):
     run(world, exchange, range(2))
     held = method.stats().state_bytes
     run(world, exchange, range(5))
-    assert method.stats().state_bytes == held <= 16 * sum(map(torch.numel, noise(SHAPES)))
+    shards = 2 * sum(piece.nbytes for piece in local_state(method, "shard residual").values())
+    assert method.stats().state_bytes == held <= shards + 16 * sum(map(torch.numel, noise(SHAPES)))
     assert torch.equal(torch.get_rng_state(), generator_state)
 
 
 @promise
 def collectives_follow_buckets_not_tensors(world, name):
-    shapes = [(8, 8)] * 1000
-    method = build(name, min_numel=0, bucket_bytes=128_000)
-    exchange = link(world, method, shapes)
-    run(world, exchange, [0], shapes)
-    before = method.stats().collectives
-    run(world, exchange, [1], shapes)
-    assert method.stats().collectives - before == 3  # two buckets and the census
+    def collectives(tensors):
+        shapes = [(10, 10)] * tensors
+        method = build(name, min_numel=0, bucket_bytes=200 * tensors)
+        exchange = link(world, method, shapes)
+        run(world, exchange, [0], shapes)
+        before = method.stats().collectives
+        run(world, exchange, [1], shapes)
+        return method.stats().collectives - before
+
+    # Two buckets of one, two or four rounds, and the census.
+    rounds = (1,) if name in LOSSLESS else (1, 2, 4)
+    assert (
+        collectives(1000 if name != "Int8" else 100)
+        == collectives(2)
+        in [2 * n + 1 for n in rounds]
+    )
 
 
 @promise

@@ -7,9 +7,22 @@ import horovod.torch as hvd
 import torch
 
 import gradcomp
-from tests.scenarios.world import METHODS
 
-STEPS = 5
+STEPS = 2
+# Payloads must dwarf Horovod's own messages, which flow all the time.
+CASES = {
+    "Dense": (gradcomp.Dense(), torch.float32),
+    "Dense, bfloat16": (gradcomp.Dense(), torch.bfloat16),
+    "TopK": (gradcomp.TopK(0.05), torch.float16),
+    "RandomK": (gradcomp.RandomK(0.2), torch.float32),
+    "PowerSGD": (gradcomp.PowerSGD(100, warmup_steps=0), torch.float32),
+    "FP16": (gradcomp.FP16(), torch.float32),
+    "QSGD, sharded": (gradcomp.QSGD(), torch.float32),
+    "QSGD, allgather": (gradcomp.QSGD(exchange="allgather"), torch.float32),
+    "TernGrad": (gradcomp.TernGrad(), torch.float32),
+    "SignSGD": (gradcomp.SignSGD(), torch.float32),
+    "Threshold": (gradcomp.Threshold(2.5, exchange="allgather"), torch.float32),
+}
 
 
 def loopback_bytes():
@@ -19,10 +32,8 @@ def loopback_bytes():
     return int(line.split(":")[1].split()[0])
 
 
-def measure(name, dtype):
-    # Dense enough that payloads dwarf Horovod's own messages, which flow all the time.
-    method = METHODS[name](warmup_steps=0, **({} if name == "Dense" else {"density": 0.1}))
-    values = torch.randn(4_000_000).to(dtype)
+def measure(method, dtype):
+    values = torch.randn(8192 if isinstance(method, gradcomp.SignSGD) else 2048, 2048).to(dtype)
     gradcomp.average_([values.clone()], method)
     reported, counted = method.stats().wire_bytes, loopback_bytes()
     for _ in range(STEPS):
@@ -35,7 +46,6 @@ def measure(name, dtype):
 if __name__ == "__main__":
     hvd.init()
     torch.set_num_threads(1)
-    dtypes = torch.float32, torch.float16, torch.bfloat16
-    found = {f"{name} {dtype}": measure(name, dtype) for name in METHODS for dtype in dtypes}
+    found = {name: measure(*CASES.pop(name)) for name in list(CASES)}
     if hvd.rank() == 0:
         print("traffic", json.dumps(found))

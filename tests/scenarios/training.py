@@ -18,17 +18,19 @@ from torch.optim import SGD
 import gradcomp
 from tests.scenarios.two_rounds import TwoRounds
 from tests.scenarios.world import (
-    METHODS,
+    LOSSLESS,
     World,
     assert_same,
     build,
     local_state,
     lossless,
     noise,
+    takes,
     through_a_file,
 )
 
 SCENARIOS = {}  # by label, functions of a world
+FOR_EVERY_METHOD = []  # functions of a world and a method's name
 
 
 def scenario(*variants):
@@ -44,7 +46,11 @@ def scenario(*variants):
     return register
 
 
-every_method = scenario(*METHODS)
+def every_method(function):
+    FOR_EVERY_METHOD.append(function)
+    return function
+
+
 momentum_sgd = functools.partial(SGD, lr=0.05, momentum=0.9, weight_decay=0.01)
 
 
@@ -89,8 +95,9 @@ class Net(nn.Module):
 
 def sparse(name, **options):
     """Settings under which even `Net` is compressed."""
-    density = {} if name == "Dense" else {"density": 0.05}
-    return build(name, **{"min_numel": 50, "bucket_bytes": 2000, **density, **options})
+    density = {"density": 0.05} if takes(name, "density") else {}
+    tau = {"tau": 0.02} if takes(name, "tau") else {}
+    return build(name, **{"min_numel": 50, "bucket_bytes": 2000, **density, **tau, **options})
 
 
 def wrap(model, method, make=momentum_sgd, **options):
@@ -152,7 +159,7 @@ def horovod_options_with_unused_parameters(world, option):
     def loss_of(model, rank, step):
         return model(rank, step, heads=[(rank + step) % 3])
 
-    for name in METHODS:
+    for name in LOSSLESS:
         check(world, lossless(name, bucket_bytes=2000), loss_of, **OPTIONS[option])
 
 
@@ -351,6 +358,50 @@ def momentum_counts_once_wherever_it_is_given(world):
 
 
 @scenario()
+def signum_takes_momentum_from_sgd_and_steps_by_the_vote(world):
+    parameter = nn.Parameter(torch.ones(40, dtype=torch.float64))
+    optimizer = hvd.DistributedOptimizer(momentum_sgd([parameter]), compression=gradcomp.Signum())
+    expected, momenta = parameter.detach().clone(), 0
+    for step in range(5):
+        gradients = torch.stack(noise([(40,)] * world.size, step, dtype=torch.float64))
+        optimizer.zero_grad()
+        parameter.backward(gradients[world.rank])
+        optimizer.step()
+        momenta = 0.9 * momenta + gradients
+        vote = momenta.sign().sum(0).sign()
+        expected -= 0.05 * (vote + 0.01 * expected)
+        assert_close([parameter.grad, parameter.detach()], [vote, expected])
+
+    model = Net()
+    with pytest.raises(ValueError, match="Signum has no momentum"):
+        train(model, wrap(model, gradcomp.Signum(), torch.optim.AdamW), own(world))
+
+
+@scenario()
+def a_sum_is_the_mean_times_the_ranks(world):
+    def result(name, op):
+        model = Net()
+        optimizer = wrap(model, sparse(name), op=op)
+        model(world.rank).backward()
+        optimizer.synchronize()
+        return [p.grad * (1 if op == hvd.Sum else world.size) for p in model.parameters()]
+
+    for name in world.methods:
+        assert_close(result(name, hvd.Sum), result(name, hvd.Average))
+
+
+@scenario()
+def per_layer_rules_see_the_models_names(world):
+    def method():
+        rules = {"trunk.*.weight": lossless("DGC"), "heads.0.*": lossless("TopK")}
+        return gradcomp.PerLayer(rules)
+
+    check(world, method())
+    with pytest.raises(ValueError, match=r"'trunk\.\*\.weight' matches none .* 'allreduce\.noname"):
+        check(world, method(), named_parameters=None)
+
+
+@scenario()
 def masking_everything_is_sgd_without_momentum(world):
     model, plain = Net(), Net()
     method = gradcomp.DGC(1.0, warmup_steps=0, min_numel=0)
@@ -531,7 +582,7 @@ def scaled_step(model, optimizer, scaler, loss, loop):
 
 @scenario("horovod", "pytorch", "unscale first")
 def every_rank_skips_an_overflow_under_a_scaler(world, loop):
-    for name in METHODS:
+    for name in world.methods:
         plain = Net(torch.float32)
         expected = train(plain, wrap(plain, sparse(name, scaler=False)), own(world), range(8))
         model = Net(torch.float32)
@@ -693,6 +744,15 @@ def tied_and_sparse_embeddings_train(world, name):
     check(world, lossless(name), model=Words(is_sparse=False, tied=True), make=make)
     check(world, lossless(name), model=Words(is_sparse=True), make=make)
     check(world, lossless(name), model=Words(is_sparse=True), make=make, sparse_as_dense=True)
+
+
+@every_method
+def awkward_models_learn_while_compressed(world, name):
+    for model in (Words(is_sparse=True), Words(is_sparse=False, tied=True)):
+        optimizer = wrap(model, sparse(name), functools.partial(SGD, lr=0.01))
+        before = sum(model(rank, 2) for rank in range(world.size))
+        world.assert_agreed(train(model, optimizer, own(world), range(8)))
+        assert sum(model(rank, 2) for rank in range(world.size)) < before
 
 
 @scenario(False, True)

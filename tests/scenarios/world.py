@@ -1,5 +1,6 @@
 """What a scenario is given: its rank, the methods, and a way to exchange gradients."""
 
+import functools
 import inspect
 import io
 import zlib
@@ -7,13 +8,37 @@ import zlib
 import torch
 
 import gradcomp
+from examples.custom_method import Int8
 from gradcomp.engine import gather_json
+from gradcomp.methods.shards import Shards
+from gradcomp.segments import Layout, Slot
+
+# What a method cannot be made without.
+NEEDED = {"Threshold": {"tau": 0.5}, "Signum": {"momentum": 0.9}}
 
 # A method joins every scenario by being exported.
 METHODS = {
-    name: item
+    name: functools.partial(item, **NEEDED.get(name, {}))
     for name, item in vars(gradcomp).items()
     if inspect.isclass(item) and issubclass(item, gradcomp.Method) and not inspect.isabstract(item)
+}
+# Its rule has to match in every model. tests/test_per_layer.py mixes methods.
+METHODS["PerLayer"] = functools.partial(
+    gradcomp.PerLayer, {"*": gradcomp.PowerSGD(2, min_numel=0)}, min_numel=8192
+)
+METHODS["Int8"] = Int8
+for name in ("DGC", "OneBit", "Threshold"):
+    METHODS[f"{name}-sharded"] = functools.partial(METHODS[name], exchange="sharded")
+
+# The exceptions in docs/methods.md.
+VOTING = {"SignSGD", "Signum"}
+FORGETFUL = {"TernGrad", "QSGD", "FP16", "BF16", *VOTING}
+
+LOSSLESS = {
+    "DGC": {"density": 1, "masking": False},
+    "TopK": {"density": 1},
+    "RandomK": {"density": 1},
+    "Dense": {},
 }
 SHAPES = [(40, 300), (7,), (9001,), (16, 8, 9, 9), (30, 30)]
 
@@ -24,19 +49,44 @@ def build(name, **options):
 
 
 def lossless(name, **options):
-    """The method at settings that lose nothing."""
-    settings = {"DGC": {"density": 1, "masking": False}, "TopK": {"density": 1}, "Dense": {}}
-    return build(name, min_numel=0, **settings[name], **options)
+    """The method at settings that lose nothing, or if it has none, in its warm-up."""
+    settings = LOSSLESS.get(name.removesuffix("-sharded"), {"warmup_steps": 10**6})
+    return build(name, min_numel=0, **settings, **options)
+
+
+def takes(name, argument):
+    return argument in inspect.signature(METHODS[name]).parameters
 
 
 def without_momentum(name):
     """Options under which gradients come out on the scale on which they went in."""
-    return {"momentum": 0} if "momentum" in inspect.signature(METHODS[name]).parameters else {}
+    return {"momentum": 0} if takes(name, "momentum") else {}
+
+
+def shard_residuals(method, name, like, rank, size):
+    """What this rank holds back of the mean, as a flat tensor."""
+    flat, held = torch.zeros(like.numel()), local_state(method, "shard residual").get(name)
+    if held is not None:
+        (piece,) = Shards(Layout([Slot.of(name, like)]), size, rank).owned.slots
+        flat[piece.start : piece.start + piece.numel] = held.flatten()
+    return flat.view_as(like)
 
 
 def noise(shapes, *seed, dtype=torch.float32):
     generator = torch.Generator().manual_seed(zlib.crc32(repr(seed).encode()))
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def averaged(tensor, method, transport=None):
+    result = tensor.clone()
+    gradcomp.average_([result], method, transport)
+    return result
+
+
+def payload_of_a_step(method, tensors, transport=None):
+    before = method.stats().payload_bytes
+    gradcomp.average_(tensors, method, transport)
+    return method.stats().payload_bytes - before
 
 
 def through_a_file(state):
@@ -78,7 +128,9 @@ class World:
         return gather_json(self.transport, value)
 
     def gather_tensor(self, tensor):
-        return torch.tensor(self.gather(tensor.tolist()), dtype=tensor.dtype)
+        payload = tensor.flatten().view(torch.uint8)
+        gathered = self.transport.allgather(payload, [len(payload)] * self.size, "test").wait()
+        return gathered.view(tensor.dtype).view(self.size, *tensor.shape)
 
     def mean(self, gradients_of_rank):
         ranks = [gradients_of_rank(rank) for rank in range(self.size)]

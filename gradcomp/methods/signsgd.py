@@ -1,0 +1,57 @@
+"""signSGD with majority vote, and Signum (Bernstein et al., 2018)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gradcomp import ops
+from gradcomp.methods import arguments
+from gradcomp.methods.coded import CodedOptions
+from gradcomp.methods.feedback import feedback_for, momentum_rules
+from gradcomp.methods.quantizer import Quantizer
+from gradcomp.protocol import Context, Momentum
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class SignSGD(Quantizer):
+    """The ranks' majority vote on each sign. The result is 1, -1 or 0, so it needs a learning rate
+    like Adam's. Small tensors vote too, so that one rate suits them all.
+    """
+
+    def __init__(self, **options: Unpack[CodedOptions]) -> None:
+        options.setdefault("min_numel", 0)
+        super().__init__(**options)
+
+    def packing(self) -> ops.Packing:
+        return ops.Packing("vote", 1)
+
+    def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
+        return feedback_for(context, residual=False)
+
+
+class Signum(SignSGD):
+    """The majority vote on the sign of each rank's momentum.
+
+    Args:
+        momentum: None takes it from the wrapped SGD. A number is for any other optimizer, or for
+            `average_`. Zero is SignSGD.
+    """
+
+    def __init__(self, momentum: float | None = None, **options: Unpack[CodedOptions]) -> None:
+        self.momentum = arguments.momentum(momentum)
+        super().__init__(**options)
+
+    def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
+        rules = momentum_rules(context, self.momentum, large=True)
+        if self.momentum is None and not any(rule.beta for rule in rules):
+            raise ValueError(
+                f"Signum has no momentum for {context.gradients.layout.names[0]!r}; wrap an SGD "
+                "that has some, give it momentum=0.9, or use SignSGD"
+            )
+        feedback, scale = feedback_for(context, rules, residual=False)
+        if context.applied_momentum:  # the vote is the whole update, and weight decay adds to it
+            context.applied_momentum = [rule and Momentum() for rule in context.applied_momentum]
+        return feedback, [context.loss_scale()] * len(scale)
