@@ -3,7 +3,7 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 ACTIVATED := PATH="$(CURDIR)/$(BIN):$$PATH"
-CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
 # Folders too, so that removing a file counts as a change.
 BUILD_INPUTS := $(shell find csrc) CMakeLists.txt pyproject.toml setup.py .venv/.requirements
 ifeq ($(wildcard gradcomp/_native*.so),)
