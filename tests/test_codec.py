@@ -1,5 +1,7 @@
 """Mistakes in a user's own method. The example's Int8 is in the suite of promises."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 
@@ -28,6 +30,29 @@ def test_the_generator_differs_by_rank_and_step_and_is_reproducible():
     results = run_in_threads(2, work)[0]
     assert_same(results, run_in_threads(2, work)[0])
     assert results.var() == pytest.approx(0.5, rel=0.05) and abs(results.corrcoef()[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize("error_feedback", [True, False])
+def test_a_codec_never_sees_the_loss_scale(error_feedback):
+    method = codec(lambda values, _: values.clamp(-1, 1), error_feedback=error_feedback)
+    method.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    gradient = method.scaler.scale(torch.full((9000,), 0.5))
+    assert_same(averaged(gradient, method), gradient)
+
+
+def test_a_dataclass_can_be_a_codec_and_is_told_to_call_init():
+    @dataclass
+    class Forgetful(type(codec(lambda values, _: values))):
+        levels: int = 3
+
+    class Careful(Forgetful):
+        def __init__(self):
+            gradcomp.Codec.__init__(self)
+
+    gradient = torch.ones(9000)
+    assert_same(averaged(gradient, gradcomp.PerLayer({"*": Careful()})), gradient)
+    with pytest.raises(AttributeError, match=r"must call super\(\).__init__"):
+        averaged(gradient, Forgetful())
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,19 @@ def test_terngrad_is_unbiased_after_clipping_with_the_papers_variance(clip):
     assert results.var(0).sum().item() == pytest.approx(variance.item(), rel=0.01)
 
 
+@pytest.mark.parametrize("size", [1, 4, 8])
+def test_terngrad_keeps_an_embeddings_few_rows(size):
+    gradients = torch.zeros(size, 3000, 64)
+    for rank, rows in enumerate(noise([(16, 64)] * size)):
+        gradients[rank, 100 * rank : 100 * rank + 16] = rows.sign() * (rows.abs().clamp(max=1) + 1)
+        gradients[rank, -1] = 1  # a row that all ranks use
+    result = run_in_threads(size, lambda t: averaged(gradients[t.rank], TernGrad(), t))[0]
+    mean = gradients.mean(0)
+    for rows in (slice(-1), -1):
+        gain = (result[rows] * mean[rows]).sum() / mean[rows].square().sum()
+        assert gain == pytest.approx(1, abs=0.25)
+
+
 def test_terngrad_keeps_a_constant_tensor():
     assert_same(averaged(torch.ones(9000), TernGrad()), torch.ones(9000))
 
@@ -105,10 +118,10 @@ def test_one_bit_keeps_each_rows_sum_with_an_error_at_right_angles(shape, groups
 
 
 @pytest.mark.parametrize("kind", [OneBit, ScaledSign, SignSGD])
-@pytest.mark.parametrize("width", [4, 16, 33])
-def test_unused_rows_stay_zero_on_every_exchange(kind, width):
+@pytest.mark.parametrize("shape", [(3000, 4), (3000, 16), (3000, 33), (2, 20_000), (3, 20_000)])
+def test_unused_rows_stay_zero_on_every_exchange(kind, shape):
     def work(transport):
-        (gradient,) = noise([(3000, width)], transport.rank)
+        (gradient,) = noise([shape], transport.rank)
         gradient[::3] = 0
         return averaged(gradient, kind(), transport)
 
@@ -156,6 +169,14 @@ def test_zeros_and_ties_in_a_vote_do_not_drift(size):
         return sum(averaged(gradient, method, transport) for _ in range(4)).tolist()
 
     assert run_in_threads(size, work)[0] == [4, 0, 0]
+
+
+@pytest.mark.parametrize("period", [2, 4])
+def test_zeros_do_not_drift_in_a_row_that_is_in_use_at_regular_steps(period):
+    method, gradient = SignSGD(), torch.tensor([1.0, 0])
+    steps = range(100 * period)
+    used, unused = sum(averaged(gradient * (step % period == 0), method) for step in steps)
+    assert used == 100 and abs(unused) < 30
 
 
 def test_signum_votes_on_momentum_and_needs_some():

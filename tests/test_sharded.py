@@ -57,6 +57,17 @@ def test_the_default_changes_over_before_allgather_stops_paying(name):
         assert traffic(name, size) < 0.55
 
 
+def test_no_rank_sends_over_two_payloads_even_where_few_own_a_piece():
+    def work(transport):
+        method = gradcomp.FP16()
+        averaged(torch.ones(128, 64), method, transport)
+        before = method.stats()
+        averaged(torch.ones(128, 64), method, transport)
+        return (method.stats().wire_bytes - before.wire_bytes) / before.payload_bytes
+
+    assert max(run_in_threads(16, work)) == pytest.approx(2, abs=0.001)  # with the census
+
+
 def test_top_k_is_sharded_only_among_many_ranks():
     assert traffic("TopK", 16, density=0.05) == pytest.approx(0.8, rel=0.02)
     assert traffic("TopK", 17, density=0.05) == pytest.approx(0.1, rel=0.1)

@@ -17,7 +17,7 @@ struct Sums {
   double least;    // magnitude above zero, where there is one
   double magnitudes, squares;
   double positive, negative;  // zero and NaN count as positive
-  int64_t negatives;
+  int64_t negatives, non_zeros;
 };
 
 GRADCOMP_INLINE bool is_finite(double value) { return value - value == 0; }
@@ -29,6 +29,7 @@ GRADCOMP_INLINE void merge(Sums& total, const Sums& part) {
   total.positive += part.positive;
   total.negative += part.negative;
   total.negatives += part.negatives;
+  total.non_zeros += part.non_zeros;
 }
 
 // The magnitude that the top level stands for. NaN tells every rank of an overflow.
@@ -39,8 +40,9 @@ GRADCOMP_INLINE Real level_scale(double largest) {
                                                     : static_cast<Real>(largest);
 }
 
-GRADCOMP_INLINE double clipped_largest(const Sums& sums, int64_t size, double clip) {
-  const double limit = clip * __builtin_sqrt(sums.squares / size);
+// The RMS leaves zeros out, or an embedding's few rows in use would be clipped to almost nothing.
+GRADCOMP_INLINE double clipped_largest(const Sums& sums, double clip) {
+  const double limit = sums.non_zeros ? clip * __builtin_sqrt(sums.squares / sums.non_zeros) : 0;
   return limit > 0 && limit < sums.largest ? limit : sums.largest;
 }
 

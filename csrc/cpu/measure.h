@@ -42,7 +42,7 @@ template <class Real, int Want, class Read>
 GRADCOMP_INLINE Sums measure(int64_t begin, int64_t end, Read read) {
   using Key = KeyOf<Real>;
   using Unsigned = std::make_unsigned_t<Key>;
-  Vec<Key> largest{}, negatives{};
+  Vec<Key> largest{}, negatives{}, non_zeros{};
   Vec<Unsigned> below_least = ~Vec<Unsigned>{};
   WideSum<Real> magnitudes, positive, negative;
   WideSum<Real, true> squares;
@@ -55,7 +55,10 @@ GRADCOMP_INLINE Sums measure(int64_t begin, int64_t end, Read read) {
     if constexpr (!!(Want & kMagnitudes)) {
       magnitudes.add(bit_cast<Vec<Real>>(magnitude_keys<Real>(values)));
     }
-    if constexpr (!!(Want & kSquares)) squares.add(values);
+    if constexpr (!!(Want & kSquares)) {
+      squares.add(values);
+      non_zeros = values != 0 ? non_zeros + 1 : non_zeros;
+    }
     if constexpr (!!(Want & kBySign)) {
       positive.add(values < 0 ? zero : values);
       negative.add(values < 0 ? values : zero);
@@ -68,7 +71,10 @@ GRADCOMP_INLINE Sums measure(int64_t begin, int64_t end, Read read) {
     sums.least = bit_cast<Real>(fold<Unsigned>(below_least, Smaller{}) + 1);
   }
   if constexpr (!!(Want & kMagnitudes)) sums.magnitudes = magnitudes.total();
-  if constexpr (!!(Want & kSquares)) sums.squares = squares.total();
+  if constexpr (!!(Want & kSquares)) {
+    sums.squares = squares.total();
+    sums.non_zeros = fold<Key>(non_zeros, Add{});
+  }
   if constexpr (!!(Want & kBySign)) {
     sums.positive = positive.total();
     sums.negative = negative.total();

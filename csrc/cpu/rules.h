@@ -58,8 +58,7 @@ struct Levels : RuleBase<Real> {
 
   void write_header(const Sums* rows) const {
     if (!Clipped) return;
-    const double limit =
-        clipped_largest(this->merged(rows), this->segment.size, this->packing.parameter);
+    const double limit = clipped_largest(this->merged(rows), this->packing.parameter);
     this->packed.set_scale(0, level_scale<Real>(limit));
   }
 

@@ -109,7 +109,8 @@ class Flight(Generic[Result]):
         self._answer_length = sum(sizes)
         if not self._answer_length:
             return Finished(request.payload)
-        self._meter.sent(request.payload.numel() * (size - 1))
+        # Round a ring, each rank passes on every part but that of the rank that it sends to.
+        self._meter.sent(sum(sizes) - sizes[(transport.rank + 1) % size])
         return transport.allgather(request.payload, sizes, tag)
 
 

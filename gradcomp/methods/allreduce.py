@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from gradcomp import ops
+from gradcomp.methods.feedback import no_feedback
 from gradcomp.protocol import AllReduce, Context, Exchange
 
 
 def allreduce_gradients(context: Context) -> Exchange:
     """The plain mean, with no state."""
-    count = len(context.gradients.layout)
-    return allreduce_waiting(context, ops.Feedback([context.gain] * count), [1.0] * count)
+    return allreduce_waiting(context, *no_feedback(context))
 
 
 def allreduce_waiting(

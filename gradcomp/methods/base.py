@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -119,6 +119,12 @@ class Method(ABC):
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({settings})"
+
+    if not TYPE_CHECKING:  # which would take this to mean that any attribute exists
+
+        def __getattr__(self, name):
+            cause = "" if "streams" in vars(self) else "; its __init__ must call super().__init__()"
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{cause}")
 
     def stats(self) -> Stats:
         """This rank's totals so far."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradcomp import ops
 from gradcomp.methods.coded import Coded
 from gradcomp.methods.coder import Coder
+from gradcomp.methods.feedback import feedback_for
 from gradcomp.ops.reference.common import accumulate, random_key, write
 from gradcomp.protocol import Context, Exchange
 from gradcomp.segments import Layout, Segments
@@ -37,10 +38,16 @@ class Codec(Coded):
     def decode(self, parts: Sequence[Tensor], numel: int) -> Tensor:
         """The flat values that `parts` stand for, with the same bits on every rank."""
 
+    def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
+        return feedback_for(context, residual=self.error_feedback)  # always without the loss scale
+
     def exchange(self, context: Context) -> Exchange:
-        coder = context.gradients.layout.derived(_InTorch, self)
+        coder = context.gradients.layout.derived(self._coder)
         bits = 8 * coder.size(_TYPICAL) / _TYPICAL
         return self.send(context, coder, self.is_sharded(context, bits))
+
+    def _coder(self, layout: Layout) -> "_InTorch":
+        return _InTorch(layout, self)
 
 
 class _InTorch(Coder):

@@ -10,7 +10,7 @@ from gradcomp.methods import arguments
 from gradcomp.methods.base import Method, Options
 from gradcomp.methods.coder import Coder
 from gradcomp.methods.exchanges import exchange_gathered, exchange_sharded
-from gradcomp.methods.feedback import feedback_for
+from gradcomp.methods.feedback import feedback_for, no_feedback
 from gradcomp.protocol import Context, Exchange
 
 if TYPE_CHECKING:
@@ -48,10 +48,7 @@ class Coded(Method):
 
     def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
         """The prologue for a bucket, and what to multiply each decoded tensor by."""
-        if self.error_feedback:
-            return feedback_for(context)
-        count = len(context.gradients.layout)
-        return ops.Feedback([context.gain] * count), [1.0] * count
+        return feedback_for(context) if self.error_feedback else no_feedback(context)
 
     def prefers_sharded(self, ranks: int, gathered_cost: float) -> bool:
         """`gathered_cost` is allgather's traffic over a dense allreduce's."""

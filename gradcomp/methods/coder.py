@@ -14,6 +14,10 @@ class Coder(ABC):
 
     has_few_bits_set = False  # if so, payloads travel as lists of those, and vary in size
 
+    def for_means(self) -> "Coder":
+        """The coder, of the same format, for the sharded exchange's second encoding."""
+        return self
+
     @abstractmethod
     def sizes(self, layout: Layout) -> Sequence[int]:
         """Each tensor's bytes."""

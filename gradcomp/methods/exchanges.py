@@ -60,7 +60,7 @@ def exchange_sharded(
         coder.decode(payloads, context.size, mean, context.size, ones, context.status)
         flat[:1].masked_fill_(context.status >= DAMAGED, torch.nan)  # so that no rank uses it
         kept = feedback.residual and context.state(SHARD_RESIDUAL, owned)
-        payload = encode(context, coder, mean, ops.Feedback(ones, kept), key(stage=2))
+        payload = encode(context, coder.for_means(), mean, ops.Feedback(ones, kept), key(stage=2))
 
     if coder.has_few_bits_set:
         messages = yield from gather_ragged(ops.bit_list.shorten(payload), relayed=True)
@@ -79,14 +79,16 @@ def encode(
     return payload
 
 
-def random_key(*numbers: int) -> int:
+def call_key(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little")
 
 
 def _key(context: Context, seed: int, stage: int) -> int:
-    """Its low bit alternates by step and by rank, so that the zeros in a vote cancel."""
-    side = (context.step + context.rank) % 2
-    return random_key(seed, context.step, context.rank, stage) & ~1 | side
+    """Its low bit is the side that zeros take in a vote, which cancels in each pair of ranks and of
+    steps. Pairs of steps start on a random side, or a row in use at every other step would drift.
+    """
+    side = (call_key(seed, context.step // 2) + context.step + context.rank) % 2
+    return call_key(seed, context.step, context.rank, stage) & ~1 | side
 
 
 def _scatter(

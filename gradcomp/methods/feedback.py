@@ -6,6 +6,12 @@ from gradcomp import ops
 from gradcomp.protocol import Context, Momentum
 
 
+def no_feedback(context: Context) -> tuple[ops.Feedback, list[float]]:
+    """As `feedback_for`, for an exchange that has no state and works at any loss scale."""
+    count = len(context.gradients.layout)
+    return ops.Feedback([context.gain] * count), [1.0] * count
+
+
 def feedback_for(
     context: Context, rules: Sequence[Momentum] = (), residual: bool = True
 ) -> tuple[ops.Feedback, list[float]]:

@@ -93,7 +93,7 @@ class PerLayer(Method):
 
     def prepare(self, contexts: Sequence[Context]) -> None:
         owners = [self._method_for(context.gradients.layout.slots[0]) for context in contexts]
-        for method in dict.fromkeys(owners):
+        for method in {id(owner): owner for owner in owners}.values():
             if not method.overlaps:
                 method.prepare([each for each, owner in zip(contexts, owners) if owner is method])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.base import Method, Options
-from gradcomp.methods.exchanges import random_key
+from gradcomp.methods.exchanges import call_key
 from gradcomp.methods.feedback import feedback_for
 from gradcomp.ops import lowrank
 from gradcomp.protocol import AllReduce, Context, Exchange, Route
@@ -45,7 +45,7 @@ class PowerSGD(Method):
 
         # Unit vectors keep P on the gradient's scale. Dead ones, as all are at first, are redrawn.
         ops.flatten(last.old, ops.Feedback(ones), ones, q)
-        lowrank.orthonormalise(q, rights, random_key(self.seed))
+        lowrank.orthonormalise(q, rights, call_key(self.seed))
         lowrank.multiply(gradients, feedback, lowrank.Factors(self.rank, p, q))
         p = yield AllReduce(p, _shares(lefts), followed=True)
 

@@ -30,6 +30,10 @@ class Packed(Coder):
         self._packing = packing
         self.has_few_bits_set = packing.rule == "threshold"
 
+    def for_means(self) -> Coder:
+        # A mean is clipped already. Its largest elements are those that the ranks agree on.
+        return Packed(ops.Packing("ternary", 2)) if self._packing.rule == "ternary" else self
+
     def sizes(self, layout: Layout) -> Sequence[int]:
         return self._packing.sizes(layout)
 

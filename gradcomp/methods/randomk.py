@@ -10,7 +10,7 @@ from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_waiting
 from gradcomp.methods.base import Method, Options
-from gradcomp.methods.exchanges import random_key
+from gradcomp.methods.exchanges import call_key
 from gradcomp.methods.feedback import feedback_for
 from gradcomp.methods.largest import entries
 from gradcomp.protocol import AllReduce, Context, Exchange
@@ -40,7 +40,7 @@ class RandomK(Method):
             yield from allreduce_waiting(context, feedback, scale)
             return
         payload = context.scratch(ops.ENTRY_BYTES * sum(keep), torch.uint8)
-        ops.sample(gradients, feedback, keep, payload, random_key(self.seed, context.step))
+        ops.sample(gradients, feedback, keep, payload, call_key(self.seed, context.step))
         values = payload.view(torch.float32)[1::2]
         flat = context.scratch(len(values), torch.float32).copy_(values)
         values.copy_((yield AllReduce(flat, shares)))

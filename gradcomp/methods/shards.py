@@ -63,16 +63,22 @@ class Shards:
 
 
 def _pieces(slot: Slot, size: int) -> Iterator[Slot]:
-    """At most `size`, and of whole rows where it can be, since some scales belong to rows."""
+    """At most `size`. Each is whole rows or a part of one, since some scales belong to rows."""
     row = slot.row_length
-    by_rows = row < slot.numel and (row <= _LONGEST_ROW or slot.numel >= size * row)
-    unit = row * -(-_LEAST_PIECE // row) if by_rows else _LEAST_PIECE
-    units = -(-slot.numel // unit)
-    count = min(size, units)
-    edges = [min(slot.numel, units * i // count * unit) for i in range(count + 1)]
-    for start, stop in itertools.pairwise(edges):
-        if by_rows:
-            shape = torch.Size(((stop - start) // row, *slot.row_shape))
-            yield dataclasses.replace(slot, shape=shape, row=row, start=start)
-        else:
-            yield Slot(slot.name, torch.Size((stop - start,)), slot.dtype, slot.device, start=start)
+    rows = slot.numel // row
+    if rows == 1 or (rows < size and row > _LONGEST_ROW):
+        for first in range(0, slot.numel, row):
+            for start, stop in _runs(row, _LEAST_PIECE, size // rows):
+                shape = torch.Size((stop - start,))
+                yield Slot(slot.name, shape, slot.dtype, slot.device, start=first + start)
+    else:
+        for start, stop in _runs(rows, -(-_LEAST_PIECE // row), size):
+            shape = torch.Size((stop - start, *slot.row_shape))
+            yield dataclasses.replace(slot, shape=shape, row=row, start=start * row)
+
+
+def _runs(length: int, unit: int, most: int) -> Iterator[tuple[int, int]]:
+    """Cuts range(length) into at most `most` nearly equal runs, at multiples of `unit`."""
+    units = -(-length // unit)
+    count = min(most, units)
+    return itertools.pairwise(min(length, units * i // count * unit) for i in range(count + 1))

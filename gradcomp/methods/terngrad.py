@@ -17,8 +17,8 @@ class TernGrad(Quantizer):
     """Rounds each element at random to 0 or plus or minus its tensor's largest magnitude.
 
     Args:
-        clip: Magnitudes are first limited to this many times the tensor's RMS. None leaves them,
-            which makes the method unbiased, and noisier.
+        clip: Magnitudes are first limited to this many times the RMS of the tensor's non-zero
+            elements. None leaves them, which makes the method unbiased, and noisier.
     """
 
     def __init__(self, clip: float | None = 2.5, **options: Unpack[CodedOptions]) -> None:

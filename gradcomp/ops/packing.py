@@ -27,7 +27,7 @@ _WIDTHS: dict[Rule, range] = {
 class Packing:
     """A rounding rule and the width of its codes.
 
-    `parameter` is the clip of "ternary", as a multiple of the RMS, or the tau of "threshold".
+    `parameter` is the clip of "ternary", in RMS of the non-zeros, or the tau of "threshold".
     """
 
     rule: Rule

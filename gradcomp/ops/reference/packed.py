@@ -62,7 +62,7 @@ def unpack_mean(
 def _levels(values: Tensor, packing: Packing, key: int) -> tuple[Tensor, Tensor]:
     if packing.rule == "ternary":
         largest = values.abs().max().double().view(1)
-        limit = packing.parameter * divide(values.double().square().sum(), len(values)).sqrt()
+        limit = packing.parameter * (values.double().square().sum() / values.count_nonzero()).sqrt()
         largest = limit.where((limit > 0) & (limit < largest), largest)
     else:
         largest = _tiles(values).abs().amax(1)
