@@ -1,30 +1,15 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.24)
 project(gradcomp LANGUAGES CXX)
 
-option(GRADCOMP_WERROR "Treat compiler warnings as errors" OFF)
+option(GRADCOMP_WERROR "Treat compiler warnings, and spilled GPU registers, as errors" OFF)
 
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+include(cmake/settings.cmake)
 find_package(OpenMP)
-
-add_library(settings INTERFACE)
-target_include_directories(settings INTERFACE csrc)
-# Contraction would round differently from torch. Kernels read floats as integer keys.
-target_compile_options(settings INTERFACE -Wall -Wextra -ffp-contract=off -fno-strict-aliasing
-                                          -fno-math-errno)
-if(GRADCOMP_WERROR)
-  target_compile_options(settings INTERFACE -Werror)
-endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(settings INTERFACE OpenMP::OpenMP_CXX)
 endif()
 
-pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/native_module.cpp)
 target_link_libraries(_native PRIVATE settings)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
@@ -43,3 +28,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
   target_compile_definitions(_native PRIVATE GRADCOMP_X86)
 endif()
+
+include(cmake/cuda.cmake)

@@ -3,31 +3,44 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 ACTIVATED := PATH="$(CURDIR)/$(BIN):$$PATH"
-CXX_FILES := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 # Folders too, so that removing a file counts as a change.
-BUILD_INPUTS := $(shell find csrc) CMakeLists.txt pyproject.toml setup.py .venv/.requirements
+BUILD_INPUTS := $(shell find csrc cmake) CMakeLists.txt pyproject.toml setup.py .venv/.requirements
 ifeq ($(wildcard gradcomp/_native*.so),)
 BUILD_INPUTS += missing-extension
 endif
+INSTALL := $(ACTIVATED) pip install --quiet --no-deps --no-build-isolation --editable .
+# Each architecture takes about a minute to compile. These are the oldest, and the one tuned for.
+TORCH_CUDA_ARCH_LIST ?= 7.5+PTX 9.0
 
-.PHONY: help demo test lint format check-arm clean test-packages missing-extension
+.PHONY: help demo test test-cuda-emulated gpu-check lint format check-arm clean test-packages \
+  missing-extension
 .NOTPARALLEL:
 
 help:
-	@echo "make demo       train on 8 Horovod ranks, dense and with DGC"
-	@echo "make test       run the tests; ARGS='-k dgc' goes to pytest"
-	@echo "make lint       ruff, mypy and clang-format"
-	@echo "make format     apply ruff and clang-format"
-	@echo "make check-arm  cross-compile the kernels for 64-bit Arm"
-	@echo "make clean      remove .venv and all that was built here"
+	@echo "make demo                train on 8 Horovod ranks, dense and with DGC"
+	@echo "make test                run all tests; with ARGS='-k dgc', pytest alone with those"
+	@echo "make test-cuda-emulated  run the CUDA kernels' tests on this processor"
+	@echo "make gpu-check           build, test and time the CUDA kernels on a GPU"
+	@echo "make lint                ruff, mypy and clang-format"
+	@echo "make format              apply ruff and clang-format"
+	@echo "make check-arm           cross-compile the kernels for 64-bit Arm"
+	@echo "make clean               remove .venv and all that was built here"
 
 demo: .venv/.built
 	$(BIN)/python -m gradcomp install-horovod
 	$(ACTIVATED) horovodrun -np 8 --gloo python examples/digits.py
 
-test: test-packages .venv/.built-strictly
+test: test-packages .venv/.built-strictly $(if $(ARGS),,test-cuda-emulated)
 	$(BIN)/python -m gradcomp install-horovod
 	$(ACTIVATED) pytest $(ARGS)
+
+test-cuda-emulated: .venv/.built-strictly
+	$(ACTIVATED) tests/emulator/run $(ARGS)
+
+# In the Python that it finds, since a GPU machine has a torch of its own and may be offline.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 lint: .venv/.built-strictly
 	$(BIN)/ruff check .
@@ -50,7 +63,7 @@ check-arm:
 	done
 
 clean:
-	rm -rf .venv build dist *.egg-info gradcomp/_native*.so .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build dist *.egg-info gradcomp/*.so .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 .venv/.requirements: requirements-dev.txt
@@ -60,11 +73,11 @@ clean:
 
 # A new compiler's warning should stop a developer, and not someone who is trying the demo.
 .venv/.built: $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --no-deps --editable .
+	GRADCOMP_CUDA=OFF $(INSTALL)
 	@touch $@
 
 .venv/.built-strictly: $(BUILD_INPUTS)
-	GRADCOMP_WERROR=ON $(BIN)/pip install --quiet --no-deps --editable .
+	GRADCOMP_WERROR=ON TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" $(INSTALL)
 	@touch $@ .venv/.built
 
 test-packages:

@@ -1,4 +1,4 @@
-"""Builds the extension through CMakeLists.txt. The rest of the package is in pyproject.toml."""
+"""Builds the extensions through CMakeLists.txt. The rest of the package is in pyproject.toml."""
 
 import os
 import shutil
@@ -10,11 +10,18 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+NATIVE = Extension("gradcomp._native", sources=[])
+CUDA = Extension("gradcomp._cuda", sources=[], optional=True)  # where there is an nvcc
+
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        target = Path(self.get_ext_fullpath(ext.name)).resolve()
+    def build_extensions(self) -> None:
         build = Path(self.build_temp).resolve()
+        targets = [Path(self.get_ext_fullpath(ext.name)).resolve() for ext in self.extensions]
+        # An earlier build's CUDA module must not outlive a build that has none.
+        cuda = Path(self.get_ext_filename(CUDA.name))
+        for stale in (cuda, self.build_lib / cuda, build / cuda.name):
+            stale.unlink(missing_ok=True)
         subprocess.check_call(
             [
                 "cmake",
@@ -30,8 +37,10 @@ class CMakeBuild(build_ext):
             ]
         )
         subprocess.check_call(["cmake", "--build", str(build)])
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(build / target.name, target)
+        for target in targets:
+            if (build / target.name).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(build / target.name, target)
 
 
-setup(ext_modules=[Extension("gradcomp._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(ext_modules=[NATIVE, CUDA], cmdclass={"build_ext": CMakeBuild})

@@ -9,8 +9,10 @@ import torch
 from gradcomp import ops
 from gradcomp.ops.backend import CPU_BACKENDS
 from gradcomp.segments import Segments, State
+from tests.devices import DEVICE, ops_on_device
 
-NATIVE = CPU_BACKENDS[1:]
+NATIVE = ("device",) if DEVICE else CPU_BACKENDS[1:]
+BACKENDS = ("reference", *NATIVE)
 # Either side of a vector, a block, a run of blocks, the sampled size, a tile and a chunk.
 EDGES = (4, 8, 16, 64, 128, 256, 2048, 4096, 8192, 32768, 131072)
 SIZES = [0, 1, 2, *(edge + step for edge in EDGES for step in (-1, 0, 1))]
@@ -21,7 +23,9 @@ def backend(name, threads=1):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with mock.patch.dict(os.environ, GRADCOMP_CPU=name):
+        with (
+            ops_on_device() if name == "device" else mock.patch.dict(os.environ, GRADCOMP_CPU=name)
+        ):
             yield
     finally:
         torch.set_num_threads(before)
@@ -29,12 +33,13 @@ def backend(name, threads=1):
 
 def guarded(sizes, dtype):
     """Unaligned tensors between guard values, and a check that those are intact."""
-    wholes = [torch.full((size + 34,), 7.0, dtype=dtype) for size in sizes]
+    guard = 20 if dtype is torch.uint8 else 17  # payloads start on a word
+    wholes = [torch.full((size + 2 * guard,), 7.0, dtype=dtype) for size in sizes]
 
     def intact():
-        return all((whole[:17] == 7).all() and (whole[-17:] == 7).all() for whole in wholes)
+        return all((whole[:guard] == 7).all() and (whole[-guard:] == 7).all() for whole in wholes)
 
-    return [whole[17:-17] for whole in wholes], intact
+    return [whole[guard:-guard] for whole in wholes], intact
 
 
 def make_state(layout, old=None):

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from gradcomp.ops import lowrank
-from gradcomp.ops.backend import CPU_BACKENDS
 from gradcomp.segments import DTYPES, Segments
-from tests.kernels import NATIVE, assert_same, backend, guarded, make_feedback, new_status
+from tests.kernels import BACKENDS, NATIVE, assert_same, backend, guarded, make_feedback, new_status
 
 # Either side of a vector, a block of rows, a strip and a chunk.
 SHAPES = [(rows, row) for rows in (1, 3, 4, 5, 9) for row in (2, 15, 16, 17, 1023, 1025)]
@@ -61,7 +60,7 @@ def test_orthonormalise_keeps_the_span_with_the_same_bits_on_every_kernel(dtype,
     vectors[3] = vectors[1] + 1e-4 * vectors[3]
     info, results = torch.finfo(dtype), []
     sizes = torch.tensor([1, info.max / 8, info.tiny * 1e3, 1, 1e-5, 1], dtype=dtype).unsqueeze(1)
-    for name in CPU_BACKENDS:
+    for name in BACKENDS:
         with backend(name):
             results.append(basis := orthonormalised(vectors * sizes))
         torch.testing.assert_close(basis @ basis.t(), torch.eye(6, dtype=dtype))
@@ -74,7 +73,7 @@ def test_vectors_that_add_nothing_become_zero_or_are_redrawn():
     vectors = torch.randn(4, 50)
     vectors[0], vectors[2] = 0, 3 * vectors[1]
     redrawn = []
-    for name in CPU_BACKENDS:
+    for name in BACKENDS:
         with backend(name):
             torch.testing.assert_close(
                 orthonormalised(vectors).norm(dim=1), torch.tensor([0.0, 1, 0, 1])

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from gradcomp import ops
-from gradcomp.ops.backend import CPU_BACKENDS, kernels_for, table
+from gradcomp.ops.backend import kernels_for, table
 from gradcomp.protocol import DAMAGED, NON_FINITE
 from gradcomp.segments import DTYPES, MisfitError, Segments
 from tests.kernels import (
+    BACKENDS,
     NATIVE,
     SIZES,
     assert_same,
@@ -56,7 +57,7 @@ def top_k(values, keep):
     return select(gradients, feedback, [keep]), feedback.residual.new.tensors[0]
 
 
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_select_is_exact_with_ties_to_the_lower_index(name, pattern):
     for size, dtype in ((37, torch.float32), (5003, torch.float64), (300_001, torch.float32)):
@@ -85,7 +86,7 @@ def test_select_is_exact_when_its_sample_misleads(name):
         assert torch.equal(indices.long(), order[: size // 3].sort().values)
 
 
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 def test_select_sends_nan_first_and_infinity_next(name):
     values = torch.randn(5000)
     values[4000], values[17] = float("nan"), -float("inf")
@@ -94,7 +95,7 @@ def test_select_sends_nan_first_and_infinity_next(name):
         assert entries(top_k(values, 2)[0])[0].tolist() == [17, 4000]
 
 
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 def test_a_float64_beyond_float32_stays_finite(name):
     values = torch.tensor([1.0, -1e300], dtype=torch.float64)
     with backend(name):
@@ -178,7 +179,7 @@ def test_every_16_bit_value_rounds_as_in_torch(name, dtype, scale):
 def test_sum_squares_has_the_same_bits_on_every_kernel(dtype):
     segments = Segments.of([torch.randn(size).mul(300).to(dtype) for size in [*SIZES, 600_000]])
     results = []
-    for name in CPU_BACKENDS:
+    for name in BACKENDS:
         for threads in (1, 3):
             with backend(name, threads):
                 results.append(ops.sum_squares(segments))
@@ -186,7 +187,7 @@ def test_sum_squares_has_the_same_bits_on_every_kernel(dtype):
     assert all(torch.equal(result, results[-1]) for result in results[2:])
 
 
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 def test_decoders_report_a_result_that_overflows_its_type(name):
     for position in (0, 31, 32):
         values = torch.zeros(33)
@@ -288,7 +289,7 @@ def test_kernels_release_the_gil():
         go.set()
         deadline = time.monotonic() + 20
         while not ran and time.monotonic() < deadline:
-            kernels.sum_squares(rows, address, 1)
+            kernels.sum_squares(rows, address)
         assert ran
     finally:
         sys.setswitchinterval(interval)

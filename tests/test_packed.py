@@ -7,11 +7,10 @@ import torch
 
 from gradcomp import ops
 from gradcomp.ops import Packing, bit_list
-from gradcomp.ops.backend import CPU_BACKENDS
 from gradcomp.ops.reference import common
 from gradcomp.protocol import DAMAGED, NON_FINITE
 from gradcomp.segments import DTYPES, Segments
-from tests.kernels import NATIVE, assert_same, backend, guarded, make_feedback, new_status
+from tests.kernels import BACKENDS, NATIVE, assert_same, backend, guarded, make_feedback, new_status
 
 PACKINGS = [
     Packing("ternary", 2, 2.5),
@@ -93,14 +92,14 @@ def test_tiny_and_huge_values_stay_finite_and_equal_the_reference(packing, size)
     tensors = [awkward(shape, torch.float32) * size for shape in [(1500,), (20, 40)]]
     tensors[0][700] = 1
     gradients, results = Segments.of(tensors), []
-    for name in CPU_BACKENDS:
+    for name in BACKENDS:
         with backend(name):
             results.append(unpack([pack(gradients, plain(gradients), packing)], packing, tensors))
     assert_same(results, [(results[0][0], 0)] * len(results))
 
 
 @every_packing
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 def test_a_value_that_is_not_finite_reaches_the_result(packing, name):
     for shape in [(1100,), (25, 44), (275, 4)]:
         clean = Segments.of([torch.randn(shape)])
@@ -121,7 +120,7 @@ def test_any_bytes_decode_in_bounds_as_in_the_reference(packing):
         size = sum(packing.sizes(Segments.of(like).layout))
         payloads = list(torch.randint(256, (2, size), dtype=torch.uint8))
         results = []
-        for name in CPU_BACKENDS:
+        for name in BACKENDS:
             with backend(name):
                 results.append(unpack(payloads, packing, like))
         assert_same(results, results[:1] * len(results))
@@ -154,7 +153,7 @@ def test_draws_are_uniform_and_unrelated_to_their_neighbours():
         assert abs((cells - 1024).square().sum() / 1024 - 1023) < 5 * 45
 
 
-@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("words", [0, 1, 15, 16, 17, 4095, 4097, 20_000])
 def test_a_bitmap_survives_as_a_list_that_is_never_longer(name, words):
     for share in (0, 0.001, 0.03, 0.5):
@@ -177,7 +176,7 @@ def test_fuzzed_lists_are_refused_or_restored_as_in_the_reference():
         message = torch.tensor(positions, dtype=torch.int32).view(torch.uint8)
         message = message[: len(message) - chance.choice([0, 0, 0, 1])]
         results = []
-        for name in CPU_BACKENDS:
+        for name in BACKENDS:
             (bitmap,), intact = guarded([10], torch.int32)
             with backend(name):
                 bit_list.restore(message, bitmap.view(torch.uint8), status := new_status())

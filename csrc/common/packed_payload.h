@@ -2,8 +2,6 @@
 // docs/payloads.md describes it, and gradcomp/ops/packing.py works out each segment's size.
 #pragma once
 
-#include <cstring>
-
 #include "common/arithmetic.h"
 #include "common/segment.h"
 
@@ -22,44 +20,49 @@ struct Packing {
 // any width then packs with shifts alone. Codes left over after the last tile form one such stream.
 constexpr int kTileColumns = 16, kTileRows = 32, kTile = kTileColumns * kTileRows;
 
-GRADCOMP_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-GRADCOMP_INLINE int64_t code_bytes(int64_t elements, int bits) {
-  return divide_up(elements * bits, 32) * 4;
+GRADCOMP_INLINE int64_t code_words(int64_t elements, int bits) {
+  return (elements * bits + 31) >> 5;
 }
 
 // Shorter rows share one pair of means, which would otherwise outweigh their signs.
 constexpr int64_t kLeastRowWithMeans = 32;
 
-// One segment's part of a payload, which may lie at any address.
+// One segment's part of a payload, which starts on a word.
 template <class Real>
 class Packed {
  public:
   GRADCOMP_INLINE Packed(const Bucket& bucket, const Segment& segment, int bits, void* payloads,
                          int64_t peer = 0)
-      : codes_(static_cast<uint8_t*>(payloads) + peer * bucket.entries + segment.first),
-        header_(codes_ + code_bytes(segment.size, bits)),
+      : codes_(static_cast<uint32_t*>(payloads) + ((peer * bucket.entries + segment.first) >> 2)),
+        header_(codes_ + code_words(segment.size, bits)),
         bits_(bits) {}
 
+  GRADCOMP_INLINE uint32_t* tile(int64_t first_element) const {
+    return codes_ + (first_element >> 5) * bits_;
+  }
+
+  GRADCOMP_INLINE uint32_t* after_scales(int64_t count) const {
+    return header_ + count * (sizeof(Real) / 4);
+  }
   GRADCOMP_INLINE Real scale(int64_t number) const {
-    Real value;
-    memcpy(&value, header_ + number * sizeof(Real), sizeof(Real));
-    return value;
+    return bit_cast<Real>(*reinterpret_cast<const Words*>(after_scales(number)));
   }
   GRADCOMP_INLINE void set_scale(int64_t number, Real value) const {
-    memcpy(header_ + number * sizeof(Real), &value, sizeof(Real));
+    *reinterpret_cast<Words*>(after_scales(number)) = bit_cast<Words>(value);
   }
 
   // After two scales, a bit for each row that is not all zero.
-  GRADCOMP_INLINE uint8_t* live_rows() const { return header_ + 2 * sizeof(Real); }
-  GRADCOMP_INLINE bool is_live(int64_t row) const { return live_rows()[row / 8] >> row % 8 & 1; }
-
-  GRADCOMP_INLINE uint8_t* tile(int64_t first_element) const {
-    return codes_ + first_element / 8 * bits_;
+  GRADCOMP_INLINE uint32_t* live_rows() const { return after_scales(2); }
+  GRADCOMP_INLINE bool is_live(int64_t row) const {
+    return live_rows()[row >> 5] >> (row & 31) & 1;
   }
 
  private:
-  uint8_t *codes_, *header_;
+  struct Words {  // a float64 need not lie on a multiple of its size
+    uint32_t at[sizeof(Real) / 4];
+  };
+
+  uint32_t *codes_, *header_;
   int bits_;
 };
 

@@ -45,11 +45,30 @@ GRADCOMP_INLINE int64_t draw_below(RandomKey key, int64_t index, int64_t bound) 
 }
 
 // Random-k takes one element from each of k strata, then turns them all by one random shift, which
-// gives every element the same chance. This is the position before that turn.
-GRADCOMP_INLINE int64_t stratified_position(RandomKey key, int64_t stratum, int64_t k,
-                                            int64_t size) {
-  const int64_t begin = stratum * size / k;
-  return begin + draw_below(key, stratum, (stratum + 1) * size / k - begin);
-}
+// gives every element the same chance.
+class Strata {
+ public:
+  GRADCOMP_INLINE Strata(RandomKey key, int64_t k, int64_t size)
+      : key_(key), k_(k), size_(size), shift_(draw_below(key, k, size)) {
+    wrapped_ = k ? larger<int64_t>(0, (size - shift_) * k / size - 1) : 0;
+    while (wrapped_ < k && turned(wrapped_) < size) ++wrapped_;
+  }
+
+  // The chosen elements, in increasing order.
+  GRADCOMP_INLINE int64_t position(int64_t entry) const {
+    const int64_t stratum = entry + wrapped_;
+    return stratum < k_ ? turned(stratum) - size_ : turned(stratum - k_);
+  }
+
+ private:
+  GRADCOMP_INLINE int64_t turned(int64_t stratum) const {
+    const int64_t begin = stratum * size_ / k_;
+    return shift_ + begin + draw_below(key_, stratum, (stratum + 1) * size_ / k_ - begin);
+  }
+
+  RandomKey key_;
+  int64_t k_, size_, shift_;
+  int64_t wrapped_;  // strata from here on are turned past the end, and so come first
+};
 
 }  // namespace gradcomp

@@ -18,4 +18,14 @@ GRADCOMP_INLINE Entry* entries_of(const Bucket& bucket, const Segment& segment, 
   return static_cast<Entry*>(payloads) + peer * bucket.entries + segment.first;
 }
 
+// The entry for the element that has `value`, which leaves the new residual as far as it fits.
+template <class Real>
+GRADCOMP_INLINE Entry take_entry(const Segment& segment, int64_t position, Real value,
+                                 bool masking) {
+  const Entry entry{static_cast<int32_t>(position), entry_value(value)};
+  static_cast<Real*>(segment.new_residual)[position] = value - entry.value;
+  if (masking && segment.new_momentum) static_cast<Real*>(segment.new_momentum)[position] = 0;
+  return entry;
+}
+
 }  // namespace gradcomp

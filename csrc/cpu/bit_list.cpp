@@ -4,7 +4,9 @@
 
 namespace gradcomp::GRADCOMP_ISA {
 
-int64_t list_bits(const int32_t* words, int64_t count, uint32_t* positions, int64_t room) {
+void list_bits(const int32_t* words, int64_t count, uint32_t* positions, int64_t room,
+               int64_t* total, int) {
+  *total = room + 1;
   constexpr int kRun = 4096;
   Buffer<int32_t> used(kRun);
   int64_t listed = 0;
@@ -19,21 +21,24 @@ int64_t list_bits(const int32_t* words, int64_t count, uint32_t* positions, int6
     for (int i = 0; i < found; ++i) {
       uint32_t word = words[used[i]];
       do {
-        if (listed == room) return -1;
+        if (listed == room) return;
         positions[listed++] = uint32_t(used[i]) * 32 + __builtin_ctz(word);
       } while (word &= word - 1);
     }
   }
-  return listed;
+  *total = listed;
 }
 
-bool set_bits(const uint32_t* positions, int64_t listed, int32_t* words, int64_t count) {
+void set_bits(const uint32_t* positions, int64_t listed, int32_t* words, int64_t count,
+              int32_t* status, int) {
   uint32_t disorder = 0;
   for (int64_t i = 1; i < listed; ++i) disorder |= positions[i] <= positions[i - 1];
-  if (disorder || (listed && positions[listed - 1] / 32 >= count)) return false;
+  if (disorder || (listed && positions[listed - 1] / 32 >= count)) {
+    *status |= kDamaged;
+    return;
+  }
   if (count) std::memset(words, 0, count * sizeof(int32_t));
   for (int64_t i = 0; i < listed; ++i) words[positions[i] / 32] |= 1u << positions[i] % 32;
-  return true;
 }
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -1,8 +1,6 @@
 // The four gradient types, and how each is read into and written from the type of its arithmetic.
 #pragma once
 
-#include <type_traits>
-
 #include "common/segment.h"
 #include "cpu/simd.h"
 
@@ -12,7 +10,7 @@ template <class T>
 struct NativeFormat {
   using Stored = T;
   using Real = T;
-  using Key = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+  using Key = KeyOf<T>;
   static GRADCOMP_INLINE Vec<T> widen(Vec<T> stored) { return stored; }
   static GRADCOMP_INLINE Vec<T> narrow(Vec<T> real) { return real; }
 };
@@ -50,11 +48,8 @@ struct BFloat16 : SixteenBitFormat {
   static GRADCOMP_INLINE Floats widen(Halves stored) {
     return bit_cast<Floats>(widen_halves(stored) << 16);
   }
-  static GRADCOMP_INLINE Halves narrow(Floats real) { return narrow_halves(narrow_words(real)); }
-  static GRADCOMP_INLINE Words narrow_words(Floats real) {
-    const Words bits = bit_cast<Words>(real);
-    const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return real == real ? nearest_even : Words{} + 0x7fc0;
+  static GRADCOMP_INLINE Halves narrow(Floats real) {
+    return narrow_halves(to_bfloat16<Words>(real));
   }
 };
 

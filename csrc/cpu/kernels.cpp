@@ -2,7 +2,7 @@
 
 namespace gradcomp::GRADCOMP_ISA {
 
-#define GRADCOMP_NAME(Result, name, parameters) name,
+#define GRADCOMP_NAME(name, ...) name,
 extern const Kernels kernels = {GRADCOMP_KERNELS(GRADCOMP_NAME)};
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -1,13 +1,9 @@
 // Finds the k largest magnitudes in an array of floats, seen as integers of the same width.
-// Without its sign bit such an integer orders as the magnitude does, with NaN above infinity.
 #pragma once
 
 #include "cpu/buffer.h"
 
 namespace gradcomp::GRADCOMP_ISA {
-
-template <class Key>
-constexpr Key kMagnitudeBits = static_cast<Key>(~uint64_t{0} >> (65 - 8 * sizeof(Key)));
 
 // Unused lanes are -1, which is below every magnitude.
 template <class Key>

@@ -1,5 +1,5 @@
-// The products of each segment's matrix M with thin factors. A factor holds `rank` vectors end to
-// end: as long as M's columns in a left factor, and as its rows in a right one.
+// The products of each segment's matrix M with thin factors.
+#include "common/factors.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/prologue.h"
@@ -157,15 +157,6 @@ void reconstruct_chunk(const Segment& segment, Chunk chunk, int64_t rank, const 
   }
   output.report(status);
 }
-
-template <class Real>
-struct Factors {
-  Real *left, *right;
-
-  Factors(const Segment& segment, int64_t rank, void* lefts, void* rights)
-      : left(static_cast<Real*>(lefts) + rank * segment.rows_before),
-        right(static_cast<Real*>(rights) + rank * segment.columns_before) {}
-};
 
 }  // namespace
 

@@ -9,11 +9,6 @@
 
 namespace gradcomp::GRADCOMP_ISA {
 
-enum Wanted { kNothing = 0, kLargest = 1, kMagnitudes = 2, kSquares = 4, kBySign = 8, kLeast = 16 };
-
-template <class Real>
-using KeyOf = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-
 template <class Real>
 GRADCOMP_INLINE Vec<KeyOf<Real>> magnitude_keys(Vec<Real> values) {
   return bit_cast<Vec<KeyOf<Real>>>(values) & kMagnitudeBits<KeyOf<Real>>;

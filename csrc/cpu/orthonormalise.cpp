@@ -1,7 +1,6 @@
 // Gram-Schmidt on each segment's rows, in float64. Every rank does this to the same input, so the
 // sums have one order on every instruction set.
-#include "common/packed_payload.h"
-#include "common/random.h"
+#include "common/factors.h"
 #include "common/rounding.h"
 #include "cpu/formats.h"
 #include "cpu/kernels.h"
@@ -26,7 +25,8 @@ double dot(const double* a, const double* b, int64_t length) {
 
 // Makes `vector` a unit one at right angles to those from `basis` up to it. If little enough of it
 // is left, that is rounding error: it is zeroed, and the answer is false. NaN stays NaN.
-bool extend_basis(const double* basis, double* vector, int64_t length, double tolerance) {
+template <class Real>
+bool extend_basis(const double* basis, double* vector, int64_t length) {
   int64_t top = 0;  // as an integer, so that the loop is vectorised
   for (int64_t i = 0; i < length; ++i) {
     top = larger(top, bit_cast<int64_t>(__builtin_fabs(vector[i])));
@@ -37,15 +37,14 @@ bool extend_basis(const double* basis, double* vector, int64_t length, double to
 
   const double before = __builtin_sqrt(dot(vector, vector, length));
   double after = before;
-  // In float64, a second pass is needed only where the first cancelled most of the vector.
-  for (int pass = 0; pass < 2 && (pass == 0 || after < before / 16); ++pass) {
+  for (int pass = 0; pass < 2 && (pass == 0 || needs_second_pass(before, after)); ++pass) {
     for (const double* earlier = basis; earlier < vector; earlier += length) {
       const double along = dot(earlier, vector, length);
       for (int64_t i = 0; i < length; ++i) vector[i] -= along * earlier[i];
     }
     after = __builtin_sqrt(dot(vector, vector, length));
   }
-  const bool dead = after <= tolerance * before;
+  const bool dead = is_dead<Real>(before, after);
   const double factor = dead ? 0 : 1 / after;
   for (int64_t i = 0; i < length; ++i) vector[i] *= factor;
   return !dead;
@@ -54,18 +53,15 @@ bool extend_basis(const double* basis, double* vector, int64_t length, double to
 template <class Real>
 void orthonormalise_segment(const Segment& segment, Real* rows, bool redraw, uint64_t call_key) {
   const int64_t length = segment.row, padded = divide_up(length, kColumns) * kColumns;
-  const double tolerance = 8 * (sizeof(Real) == 4 ? FLT_EPSILON : DBL_EPSILON);
   const RandomKey key = random_key(call_key, segment.key);
   Buffer<double> basis(segment.rows * padded);
   for (int64_t k = 0; k < segment.rows; ++k) {
     double* vector = basis.data() + k * padded;
     for (int64_t i = 0; i < length; ++i) vector[i] = rows[k * length + i];
     for (int64_t i = length; i < padded; ++i) vector[i] = 0;
-    if (!extend_basis(basis.data(), vector, padded, tolerance) && redraw) {
-      for (int64_t i = 0; i < length; ++i) {
-        vector[i] = draw(key, uint32_t(k * length + i)) * 0x1p-32 - 0.5;
-      }
-      extend_basis(basis.data(), vector, padded, tolerance);
+    if (!extend_basis<Real>(basis.data(), vector, padded) && redraw) {
+      for (int64_t i = 0; i < length; ++i) vector[i] = redrawn(key, k * length + i);
+      extend_basis<Real>(basis.data(), vector, padded);
     }
     for (int64_t i = 0; i < length; ++i) rows[k * length + i] = static_cast<Real>(vector[i]);
   }

@@ -3,6 +3,7 @@
 // A rule that needs sums reads its values twice. So the bucket is taken a few segments at a time,
 // and the second reading finds them in the cache.
 #include "cpu/kernels.h"
+#include "cpu/measure.h"
 #include "cpu/parallel.h"
 #include "cpu/prologue.h"
 #include "cpu/rules.h"
@@ -23,6 +24,19 @@ void measure_rows(const Segment& segment, Chunk chunk, Sums* rows) {
   }
 }
 
+template <class Coder>
+void write_header(const Coder& coder, const Sums* rows) {
+  uint32_t* const flags = coder.packed.live_rows();
+  std::memset(flags, 0, coder.live_words() * sizeof(uint32_t));
+  Sums total{};
+  int64_t live = 0;
+  for (int64_t row = 0; rows && row < coder.segment.rows; ++row) {
+    merge(total, rows[row]);
+    if (coder.note_row(row, rows[row])) flags[row / 32] |= 1u << row % 32, ++live;
+  }
+  coder.note_total(total, live);
+}
+
 // Each tile is read into the cache and measured, then encoded while the next is fetched.
 template <class Format, class Coder>
 void pack_chunk(const Coder& coder, Chunk chunk, uint64_t key, bool streaming) {
@@ -39,10 +53,12 @@ void pack_chunk(const Coder& coder, Chunk chunk, uint64_t key, bool streaming) {
       store(values.at + at, value);
       return value;
     };
-    auto code_of =
-        coder.encoder({begin, values, measure<Real, Coder::kOfTiles>(0, size, read)}, key);
+    const Sums sums = measure<Real, Coder::kOfTiles>(0, size, read);
+    const Real scale = coder.scale_for(sums);
+    coder.note_tile(begin, sums, scale);
+    auto code_of = coder.encoder({begin, values, sums, scale}, key);
 
-    uint8_t* const place = coder.packed.tile(begin);
+    auto* const place = reinterpret_cast<uint8_t*>(coder.packed.tile(begin));
     alignas(kVectorBytes) uint8_t partial[Tail::kBytes];
     uint8_t* const tile = size < kTile ? partial : place;
     // Narrower codes are few enough to stay in the cache.
@@ -95,7 +111,7 @@ void pack_bucket(const Bucket& bucket, Packing packing, uint64_t key, void* payl
       const int64_t padding = smaller<int64_t>(segment->keep, kWordRowBytes);  // at most
       std::memset(static_cast<char*>(payload) + segment->first + segment->keep - padding, 0,
                   padding);
-      coder_of(*segment).write_header(sums_of(*segment));
+      write_header(coder_of(*segment), sums_of(*segment));
     }
     for_chunks(run, threads, [&](const Segment& segment, Chunk chunk) {
       pack_chunk<Format>(coder_of(segment), chunk, key, is_streamed(bucket));
@@ -108,8 +124,9 @@ void pack_bucket(const Bucket& bucket, Packing packing, uint64_t key, void* payl
 void pack(const Bucket& bucket, Packing packing, uint64_t key, void* payload, int threads) {
   with_format(bucket.dtype, [&](auto format) {
     using Format = decltype(format);
-    with_rule<typename Format::Real>(packing.rule, [&](auto rule) {
-      pack_bucket<Format, typename decltype(rule)::Type>(bucket, packing, key, payload, threads);
+    with_rule(packing.rule, [&](auto rule) {
+      pack_bucket<Format, CoderFor<typename Format::Real, decltype(rule)::value>>(
+          bucket, packing, key, payload, threads);
     });
   });
 }

@@ -17,26 +17,15 @@ bool is_well_formed(const Entry* entries, const Segment& segment) {
   return !disorder && entries[0].index >= 0 && entries[segment.keep - 1].index < segment.size;
 }
 
-int64_t count_below(const Entry* entries, int64_t count, int64_t bound) {
-  int64_t low = 0;
-  while (low < count) {
-    const int64_t middle = (low + count) / 2;
-    if (entries[middle].index < bound) {
-      low = middle + 1;
-    } else {
-      count = middle;
-    }
-  }
-  return low;
-}
-
 template <class Format, class Real = typename Format::Real>
 void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, void* payloads,
                    int64_t peers, Real divisor, int32_t* status) {
   Buffer<int64_t> cursors(peers);
   for (int64_t peer = 0; peer < peers; ++peer) {
     const Entry* entries = entries_of(bucket, segment, payloads, peer);
-    cursors[peer] = chunk.begin ? count_below(entries, segment.keep, chunk.begin) : 0;
+    const auto index_at = [=](int i) { return entries[i].index; };
+    cursors[peer] =
+        chunk.begin ? count_below(static_cast<int>(segment.keep), chunk.begin, index_at) : 0;
   }
 
   constexpr int64_t kSums = kSumBytes / sizeof(Real);

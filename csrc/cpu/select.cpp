@@ -74,19 +74,15 @@ void find_by_blocks(const Key* keys, int64_t size, int64_t keep, const Key* maxi
 
 // Moves the entries at `positions` from the new residual to the payload.
 template <class Real, class Key>
-void take(const Segment& segment, const Buffer<Key>& positions, Entry* entries, bool masking) {
+void take(const Segment segment, const Buffer<Key>& positions, Entry* entries, bool masking) {
   const int64_t keep = segment.keep;
   Real* residual = static_cast<Real*>(segment.new_residual);
   Real* masked = masking ? static_cast<Real*>(segment.new_momentum) : nullptr;
   for (int64_t i = 0; i < keep; ++i) {
     const Key at = positions[i], ahead = positions[smaller(i + kPrefetchAhead, keep - 1)];
     __builtin_prefetch(residual + ahead, 1);
-    entries[i] = {static_cast<int32_t>(at), entry_value(residual[at])};
-    residual[at] -= entries[i].value;
-    if (masked) {
-      __builtin_prefetch(masked + ahead, 1);
-      masked[at] = 0;
-    }
+    if (masked) __builtin_prefetch(masked + ahead, 1);
+    entries[i] = take_entry(segment, at, residual[at], masking);
   }
 }
 
@@ -131,16 +127,8 @@ void sample(const Bucket& bucket, void* payload, uint64_t call_key, int threads)
     using Real = typename decltype(format)::Real;
     using Key = typename decltype(format)::Key;
     const int64_t keep = segment.keep, size = segment.size;
-    const RandomKey key = random_key(call_key, segment.key);
-    const int64_t shift = draw_below(key, keep, size);
-    // Strata from `wrapped` on are turned past the end, and so come first.
-    int64_t wrapped = larger<int64_t>(0, (size - shift) * keep / size - 1);
-    while (wrapped < keep && stratified_position(key, wrapped, keep, size) + shift < size)
-      ++wrapped;
-    for (int64_t i = 0; i < keep; ++i) {
-      const int64_t at = stratified_position(key, i, keep, size) + shift;
-      positions[i < wrapped ? i + keep - wrapped : i - wrapped] = Key(i < wrapped ? at : at - size);
-    }
+    const Strata strata(random_key(call_key, segment.key), keep, size);
+    for (int64_t i = 0; i < keep; ++i) positions[i] = static_cast<Key>(strata.position(i));
     Entry* entries = entries_of(bucket, segment, payload);
     take<Real>(segment, positions, entries, false);
     const Key most_finite = bit_cast<Key>(Real(__builtin_inf())) - 1;

@@ -33,24 +33,6 @@ struct VectorOf {
 template <class T, int Lanes = kLanes<T>>
 using Vec = typename VectorOf<T, Lanes>::type;
 
-template <class To, class From>
-GRADCOMP_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-template <class T>
-GRADCOMP_INLINE T larger(T a, T b) {
-  return a > b ? a : b;
-}
-
-template <class T>
-GRADCOMP_INLINE T smaller(T a, T b) {
-  return a < b ? a : b;
-}
-
 // Calls body(position, lanes in use) over [begin, end). Only the last call can be partial.
 template <int Lanes, class Body>
 GRADCOMP_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
@@ -130,27 +112,6 @@ GRADCOMP_INLINE Vec<T> lane_numbers() {
   for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
   return numbers;
 }
-
-struct Add {
-  template <class T>
-  GRADCOMP_INLINE T operator()(T a, T b) const {
-    return a + b;
-  }
-};
-
-struct Larger {
-  template <class T>
-  GRADCOMP_INLINE T operator()(T a, T b) const {
-    return larger(a, b);
-  }
-};
-
-struct Smaller {
-  template <class T>
-  GRADCOMP_INLINE T operator()(T a, T b) const {
-    return smaller(a, b);
-  }
-};
 
 // By constant lanes: through its address, the vector would stay in memory in the caller's loop.
 template <class T, int First, class V, int... Lane>

@@ -15,7 +15,7 @@ void unpack_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, Pac
   const Real verdict = static_cast<Real>(segment.scale * peers / divisor);
   Writer<Format> output(segment.gradient, is_streamed(bucket));
   const auto write = [&](int64_t at, Vec<Real> sum, int count) GRADCOMP_LAMBDA {
-    if constexpr (votes) sum = sum > 0 ? verdict : sum < 0 ? -verdict : sum;
+    if constexpr (votes) sum = majority(sum, verdict);
     output.write(at, sum, count);
   };
   Tile<Real> total{};
@@ -23,7 +23,7 @@ void unpack_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, Pac
     const int size = static_cast<int>(smaller<int64_t>(kTile, chunk.end - begin));
     for (int64_t peer = 0; peer < peers; ++peer) {
       const Coder coder{{segment, packing, {bucket, segment, packing.bits, payloads, peer}}};
-      const uint8_t* tile = coder.packed.tile(begin);
+      const auto* tile = reinterpret_cast<const uint8_t*>(coder.packed.tile(begin));
       uint32_t partial[Tail::kBytes / 4];
       if (size < kTile) {
         Tail{size, packing.bits}.to_tile(tile, partial);
@@ -60,10 +60,10 @@ void unpack_mean(const Bucket& bucket, Packing packing, void* payloads, int64_t 
                  double divisor, int32_t* status, int threads) {
   with_format(bucket.dtype, [&](auto format) {
     using Format = decltype(format);
-    with_rule<typename Format::Real>(packing.rule, [&](auto rule) {
+    with_rule(packing.rule, [&](auto rule) {
       for_chunks(bucket, threads, [&](const Segment& segment, Chunk chunk) {
-        unpack_chunk<Format, typename decltype(rule)::Type>(bucket, segment, chunk, packing,
-                                                            payloads, peers, divisor, status);
+        unpack_chunk<Format, CoderFor<typename Format::Real, decltype(rule)::value>>(
+            bucket, segment, chunk, packing, payloads, peers, divisor, status);
       });
     });
   });

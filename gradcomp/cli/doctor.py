@@ -9,7 +9,7 @@ import torch
 import gradcomp
 from gradcomp.cli import machine
 from gradcomp.cli.probe import Horovod, installed_horovod
-from gradcomp.ops import backend
+from gradcomp.ops import backend, cuda
 
 
 def doctor() -> None:
@@ -18,7 +18,7 @@ def doctor() -> None:
         "gradcomp": f"{_version()} in {Path(gradcomp.__file__).parent}",
         "torch": f"{torch.__version__} on Python {platform.python_version()}",
         "CPU kernels": _cpu_kernels(),
-        "GPU kernels": "none: GPU tensors take the slower plain-torch path",
+        "GPU kernels": _gpu_kernels(),
         "Horovod": _horovod(horovod),
         "MPI": _library(mpi),
         "NCCL": _library(nccl),
@@ -51,6 +51,16 @@ def _cpu_kernels() -> str:
         return str(error)
     threads = "OpenMP threads" if backend.THREADED else "one thread (built without OpenMP)"
     return f"{chosen}, {threads}; available: {', '.join(backend.CPU_BACKENDS)}"
+
+
+def _gpu_kernels() -> str:
+    if not torch.cuda.is_available():
+        built = "built" if cuda.module() else "not built, for want of nvcc"
+        return f"{built}; torch sees no GPU"
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := cuda.obstacle(device):
+        return f"none, so GPU tensors take slower plain torch: {reason}"
+    return f"CUDA, on {torch.cuda.get_device_name(device)}"
 
 
 def _horovod(horovod: Horovod | None) -> str:

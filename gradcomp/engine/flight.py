@@ -67,6 +67,8 @@ class Flight(Generic[Result]):
                 f"a payload arrived damaged, with {answer.numel()} elements "
                 f"in place of {self._answer_length}; the step was dropped"
             )
+        if answer.is_cuda:  # the transport may have allocated it on another stream
+            answer.record_stream(torch.cuda.current_stream(answer.device))
         return answer
 
     def _resume(self, answer: Tensor | None) -> None:

@@ -12,6 +12,7 @@ from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import Bucket, Plan
 from gradcomp.engine.source import Outcome, Source
 from gradcomp.engine.store import Store
+from gradcomp.engine.streams import Streams
 from gradcomp.methods import Method
 from gradcomp.protocol import DAMAGED, NON_FINITE, Context
 from gradcomp.transports import Transport
@@ -36,6 +37,7 @@ class Step:
         self._method, self._plan, self._number = method, plan, number
         self._source, self._transport, self._store, self._meter = source, transport, store, meter
         self._intake = Intake()
+        self._streams = Streams(bucket.layout.device for bucket in plan.buckets)
         self._loss_scale = functools.cache(source.loss_scale)
         self._status: dict[torch.device, Tensor] = {}
         self._contexts: list[Context] = []
@@ -45,6 +47,7 @@ class Step:
 
     def ready(self, name: str) -> None:
         """Backward has finished this gradient."""
+        self._streams.join()
         if self._awaited is None:
             frozen = set(self._source.frozen())
             self._awaited = [set(bucket.layout.names) - frozen for bucket in self._plan.buckets]
@@ -55,6 +58,8 @@ class Step:
 
     def finish(self, stale: bool) -> Outcome | None:
         """None, with the gradients untouched, if this rank or another found the plan `stale`."""
+        if self._awaited is not None:
+            self._streams.join()
         self._awaited = None
         for _ in self._schedule:
             pass

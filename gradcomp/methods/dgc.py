@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
+
 from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_gradients, allreduce_waiting
@@ -73,7 +75,10 @@ class DGC(Sparsifier):
 
     def prepare(self, contexts: Sequence[Context]) -> None:
         assert self.clip_norm is not None
-        squares = sum(float(ops.sum_squares(context.gradients).sum()) for context in contexts)
+        if not contexts:
+            return
+        sums = [ops.sum_squares(context.gradients) for context in contexts]
+        squares = sum(torch.cat([each.to(sums[0].device) for each in sums]).tolist())
         for context in contexts:
             norm = math.sqrt(squares) / context.loss_scale()
             limit = self.clip_norm * math.sqrt(context.size)

@@ -1,5 +1,6 @@
 """Chooses the kernels for a device, and checks what is handed to them."""
 
+import functools
 import os
 import warnings
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcomp import _native
+from gradcomp.ops import cuda
 from gradcomp.segments import DTYPES, Layout, Segments
 
 REFERENCE = "reference"
@@ -29,13 +31,20 @@ def cpu_backend() -> str:
 
 def kernels_for(like: Layout | Tensor) -> _native.Kernels | None:
     """None means the plain-torch reference."""
-    if like.device.type == "cpu":
-        return _native.supported.get(cpu_backend())
-    warnings.warn(
-        f"gradcomp has no kernels for {like.device.type} and uses slower plain torch there",
-        stacklevel=1,  # one place, so that it is said once
-    )
+    device = like.device
+    if device.type == "cpu":
+        instruction_set = _native.supported.get(cpu_backend())
+        return instruction_set and _native.Kernels(instruction_set, torch.get_num_threads())
+    reason = cuda.obstacle(device) if device.type == "cuda" else "it has no kernels for that device"
+    if reason is None:
+        return cuda.kernels_on(device)
+    _say_once(f"gradcomp uses slower plain torch on {device.type}: {reason}")
     return None
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    warnings.warn(text, stacklevel=1)
 
 
 def table(gradients: Segments, **columns: Sequence[float]) -> _native.Table:
@@ -57,8 +66,14 @@ def check_buffer(
         raise ValueError(f"{what} should be contiguous")
 
 
-def check_status(status: Tensor, like: Layout) -> None:
+def check_status(status: Tensor, like: Layout | Tensor) -> None:
     check_buffer("the status", status, torch.int32, 1, like)
+
+
+def check_aligned(what: str, payload: Tensor) -> None:
+    """For a payload that is written as words."""
+    if payload.storage_offset() % 4:
+        raise ValueError(f"{what} should start on a word")
 
 
 def aligned(payload: Tensor) -> Tensor:

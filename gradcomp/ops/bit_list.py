@@ -18,8 +18,10 @@ def shorten(bitmap: Tensor) -> Tensor:
     words = len(bitmap) // 4
     if kernels := backend.kernels_for(bitmap):
         listed = torch.empty_like(bitmap)  # only the pages that are written cost anything
-        count = kernels.list_bits(bitmap.data_ptr(), words, listed.data_ptr(), words - 1)
-        return bitmap if count < 0 else listed[: 4 * count]
+        found = torch.empty(1, dtype=torch.int64, device=bitmap.device)
+        kernels.list_bits(bitmap.data_ptr(), words, listed.data_ptr(), words - 1, found.data_ptr())
+        count = int(found)
+        return listed[: 4 * count] if count < words else bitmap
     positions = reference.list_bits(bitmap, words - 1)
     return bitmap if positions is None else positions
 
@@ -28,22 +30,21 @@ def restore(message: Tensor, bitmap: Tensor, status: Tensor) -> None:
     """Undoes `shorten` into `bitmap`, or sets DAMAGED in `status` and writes nothing."""
     _check(bitmap)
     backend.check_buffer("the message", message, torch.uint8, len(message), bitmap)
+    backend.check_status(status, bitmap)
     if len(message) == len(bitmap):
         bitmap.copy_(message)
         return
-    intact = len(message) < len(bitmap) and len(message) % 4 == 0
-    if intact:
-        message = backend.aligned(message)
-        if kernels := backend.kernels_for(bitmap):
-            listed, words = len(message) // 4, len(bitmap) // 4
-            intact = kernels.set_bits(message.data_ptr(), listed, bitmap.data_ptr(), words)
-        else:
-            intact = reference.set_bits(message, bitmap)
-    if not intact:
+    if len(message) > len(bitmap) or len(message) % 4:
+        status |= DAMAGED
+        return
+    message = backend.aligned(message)
+    if kernels := backend.kernels_for(bitmap):
+        listed, words = len(message) // 4, len(bitmap) // 4
+        kernels.set_bits(message.data_ptr(), listed, bitmap.data_ptr(), words, status.data_ptr())
+    elif not reference.set_bits(message, bitmap):
         status |= DAMAGED
 
 
 def _check(bitmap: Tensor) -> None:
     backend.check_buffer("the bitmap", bitmap, torch.uint8, len(bitmap) // 4 * 4, bitmap)
-    if bitmap.storage_offset() % 4:
-        raise ValueError("the bitmap should start on a word")
+    backend.check_aligned("the bitmap", bitmap)

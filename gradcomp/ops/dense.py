@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradcomp.ops import backend
@@ -27,7 +26,7 @@ def flatten(
     backend.check_buffer("the dense payload", flat, gradients.dtype, layout.numel, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(gradients, scale=scale, **columns)
-        kernels.flatten(table, flat.data_ptr(), masking, torch.get_num_threads())
+        kernels.flatten(table, flat.data_ptr(), masking)
     else:
         reference.flatten(gradients, feedback, scale, masking, flat)
 
@@ -39,8 +38,6 @@ def unflatten(flat: Tensor, output: Segments, divisor: float, status: Tensor) ->
     backend.check_status(status, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output)
-        kernels.unflatten(
-            table, flat.data_ptr(), divisor, status.data_ptr(), torch.get_num_threads()
-        )
+        kernels.unflatten(table, flat.data_ptr(), divisor, status.data_ptr())
     else:
         reference.unflatten(flat, output, divisor, status)

@@ -34,7 +34,7 @@ def multiply(gradients: Segments, feedback: Feedback, factors: Factors) -> None:
     arguments = _checked(layout, factors)
     if kernels := backend.kernels_for(layout):
         table = backend.table(gradients, row=layout.row_lengths, **columns)
-        kernels.multiply(table, *arguments, torch.get_num_threads())
+        kernels.multiply(table, *arguments)
     else:
         reference.multiply(gradients, feedback, *_views(layout, factors))
 
@@ -47,7 +47,7 @@ def project(matrices: Segments, factors: Factors) -> None:
     arguments = _checked(layout, factors)
     if kernels := backend.kernels_for(layout):
         table = backend.table(matrices, row=layout.row_lengths)
-        kernels.project(table, *arguments, torch.get_num_threads())
+        kernels.project(table, *arguments)
     else:
         reference.project(matrices, *_views(layout, factors))
 
@@ -61,7 +61,7 @@ def reconstruct(
     backend.check_status(status, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output, row=layout.row_lengths, scale=scale)
-        kernels.reconstruct(table, *arguments, divisor, status.data_ptr(), torch.get_num_threads())
+        kernels.reconstruct(table, *arguments, divisor, status.data_ptr())
     else:
         reference.reconstruct(*_views(layout, factors), output, divisor, scale, status)
 
@@ -74,7 +74,7 @@ def orthonormalise(flat: Tensor, layout: Layout, key: int | None = None) -> None
     backend.check_buffer("the factors", flat, layout.state_dtype, layout.numel, layout)
     if kernels := backend.kernels_for(layout):
         table = backend.table(layout.parts(flat), row=layout.row_lengths, key=layout.keys)
-        kernels.orthonormalise(table, key is not None, key or 0, torch.get_num_threads())
+        kernels.orthonormalise(table, key is not None, key or 0)
     else:
         reference.orthonormalise(layout.views(flat).tensors, layout, key)
 

@@ -25,10 +25,11 @@ def pack(
     layout = gradients.layout
     columns, sizes = feedback.columns(gradients), packing.sizes(layout)
     backend.check_buffer("the packed payload", payload, torch.uint8, sum(sizes), layout)
+    backend.check_aligned("the packed payload", payload)
     if kernels := backend.kernels_for(layout):
         rows = packing.row_lengths(layout)
         table = backend.table(gradients, keep=sizes, row=rows, key=layout.keys, **columns)
-        kernels.pack(table, _for_kernel(packing), key, payload.data_ptr(), torch.get_num_threads())
+        kernels.pack(table, _for_kernel(packing), key, payload.data_ptr())
     else:
         reference.pack(gradients, feedback, packing, key, payload)
 
@@ -51,10 +52,11 @@ def unpack_mean(
     sizes = packing.sizes(layout)
     backend.check_buffer("the packed payloads", payloads, torch.uint8, peers * sum(sizes), layout)
     backend.check_status(status, layout)
+    payloads = backend.aligned(payloads)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output, keep=sizes, row=packing.row_lengths(layout), scale=scale)
         arguments = payloads.data_ptr(), peers, divisor, status.data_ptr()
-        kernels.unpack_mean(table, _for_kernel(packing), *arguments, torch.get_num_threads())
+        kernels.unpack_mean(table, _for_kernel(packing), *arguments)
     else:
         reference.unpack_mean(payloads, peers, packing, output, divisor, scale, status)
 

@@ -14,5 +14,5 @@ def sum_squares(segments: Segments) -> Tensor:
     if kernels is None:
         return reference.sum_squares(segments)
     sums = torch.empty(len(segments.layout), dtype=torch.float64, device=segments.layout.device)
-    kernels.sum_squares(backend.table(segments), sums.data_ptr(), torch.get_num_threads())
+    kernels.sum_squares(backend.table(segments), sums.data_ptr())
     return sums

@@ -29,7 +29,7 @@ def select(
     columns = _checked(gradients, feedback, keep, payload)
     if kernels := backend.kernels_for(gradients.layout):
         table = backend.table(gradients, keep=keep, **columns)
-        kernels.select(table, payload.data_ptr(), masking, torch.get_num_threads())
+        kernels.select(table, payload.data_ptr(), masking)
     else:
         reference.select(gradients, feedback, keep, masking, payload)
 
@@ -44,7 +44,7 @@ def sample(
     columns = _checked(gradients, feedback, keep, payload)
     if kernels := backend.kernels_for(gradients.layout):
         table = backend.table(gradients, keep=keep, key=gradients.layout.keys, **columns)
-        kernels.sample(table, payload.data_ptr(), key, torch.get_num_threads())
+        kernels.sample(table, payload.data_ptr(), key)
     else:
         reference.sample(gradients, feedback, keep, key, payload)
 
@@ -70,9 +70,7 @@ def scatter_mean(
     payloads = backend.aligned(payloads)
     if kernels := backend.kernels_for(layout):
         table = backend.table(output, keep=keep, scale=scale)
-        kernels.scatter_mean(
-            table, payloads.data_ptr(), peers, divisor, status.data_ptr(), torch.get_num_threads()
-        )
+        kernels.scatter_mean(table, payloads.data_ptr(), peers, divisor, status.data_ptr())
     else:
         reference.scatter_mean(payloads, peers, keep, output, divisor, scale, status)
 
@@ -83,8 +81,7 @@ def _checked(
     layout, columns = gradients.layout, feedback.columns(gradients, needs_residual=True)
     expected = _payload_bytes(layout, keep)
     backend.check_buffer("the sparse payload", payload, torch.uint8, expected, layout)
-    if payload.storage_offset() % 4:
-        raise ValueError("the sparse payload should start on a word")
+    backend.check_aligned("the sparse payload", payload)
     return columns
 
 
