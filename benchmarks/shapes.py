@@ -34,5 +34,7 @@ def gpt2() -> list[Shape]:
 
 def heavy_tailed(shape: Shape, generator: torch.Generator) -> Tensor:
     """Normal times log-normal, as real gradients roughly are."""
-    values = torch.randn(shape, generator=generator)
-    return values.mul_(torch.randn(shape, generator=generator).exp_()).mul_(1e-3)
+    values, spread = (
+        torch.randn(shape, generator=generator, device=generator.device) for _ in range(2)
+    )
+    return values.mul_(spread.exp_()).mul_(1e-3)

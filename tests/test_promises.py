@@ -3,6 +3,7 @@
 import pytest
 
 from gradcomp.transports import run_in_threads
+from tests.devices import TENSORS_ON
 from tests.scenarios.promises import PROMISES
 from tests.scenarios.world import METHODS, World
 
@@ -13,4 +14,4 @@ from tests.scenarios.world import METHODS, World
     [(promise, name) for promise in PROMISES for name in METHODS if name not in promise.exempt],
 )
 def test_promise(promise, name, size):
-    run_in_threads(size, lambda transport: promise(World(transport), name))
+    run_in_threads(size, lambda transport: promise(World(transport, TENSORS_ON), name))

@@ -118,7 +118,9 @@ class Engine:
         self._shapes = {**(self._loaded.shapes if self._loaded else self._shapes), **shapes}
         self._steps, self._loaded = agreed.steps, None
         self._meter.settle()
-        self._plan = Plan(self.method, agreed.slots, f"gradcomp.{agreed.channel}")
+        self._plan = Plan(
+            self.method, agreed.slots, f"gradcomp.{agreed.channel}", self.source.gradual
+        )
         return self._plan
 
     def _adopt(self, shapes: Shapes) -> None:

@@ -8,6 +8,10 @@ from gradcomp.methods import Method
 from gradcomp.protocol import Route
 from gradcomp.segments import Layout, Slot
 
+_BUCKET_BYTES = 25 << 20
+# With no backward to overlap, more buckets on a GPU only mean more launches.
+_WHOLE_ON_GPU = 256 << 20
+
 
 @dataclass(frozen=True)
 class Bucket:
@@ -18,9 +22,9 @@ class Bucket:
 class Plan:
     """The buckets that all ranks agreed on, in the order in which backward should fill them."""
 
-    def __init__(self, method: Method, slots: Sequence[Slot], channel: str) -> None:
+    def __init__(self, method: Method, slots: Sequence[Slot], channel: str, gradual: bool) -> None:
         self.channel = channel  # keeps these collectives apart from any others
-        self.buckets = _fuse(method, slots[::-1])
+        self.buckets = _fuse(method, slots[::-1], gradual)
         self.scratch = Scratch()
         self.bucket_of = {
             name: number
@@ -29,14 +33,15 @@ class Plan:
         }
 
 
-def _fuse(method: Method, slots: Sequence[Slot]) -> list[Bucket]:
+def _fuse(method: Method, slots: Sequence[Slot], gradual: bool) -> list[Bucket]:
     groups: list[tuple[Route, list[int]]] = []
     filling: dict[object, tuple[list[int], int]] = {}  # an open bucket and its bytes, by kind
     for position, slot in enumerate(slots):
         route = method.route(slot)
         kind, nbytes = (route, slot.dtype, slot.device), slot.numel * slot.dtype.itemsize
         members, held = filling.get(kind, ([], 0))
-        if not members or held + nbytes > method.bucket_bytes:
+        usual = _BUCKET_BYTES if gradual or slot.device.type == "cpu" else _WHOLE_ON_GPU
+        if not members or held + nbytes > (method.bucket_bytes or usual):
             members, held = [], 0
             groups.append((route, members))
         members.append(position)

@@ -15,6 +15,7 @@ class Source(Protocol):
 
     sums: bool  # whether the user wants the ranks' sum, not their mean
     partial: bool  # whether a step may hold only some of the tensors that have state
+    gradual: bool  # whether gradients are announced one by one, during backward
 
     def slots(self) -> list[Slot]:
         """Every tensor, in the model's order. Asked at each handshake."""

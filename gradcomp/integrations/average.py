@@ -57,6 +57,7 @@ class _Tensors:
 
     sums = False
     partial = False
+    gradual = False
 
     def __init__(self, method: Method, transport: Transport) -> None:
         self.tensors: dict[str, Tensor] = {}

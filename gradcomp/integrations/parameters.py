@@ -14,6 +14,7 @@ from gradcomp.segments import DTYPES, Slot
 
 class Parameters:
     partial = False
+    gradual = True
 
     def __init__(
         self,

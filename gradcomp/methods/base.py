@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     warmup_steps: int
     min_numel: int
     scaler: ScalerChoice
-    bucket_bytes: int
+    bucket_bytes: int | None
 
 
 class Stream(Protocol):
@@ -53,7 +53,7 @@ class Method(ABC):
         warmup_steps: Steps before full compression.
         min_numel: Tensors with fewer elements go dense.
         scaler: The GradScaler that scales these gradients, False if none does, or None to find it.
-        bucket_bytes: Gradient bytes that are encoded and sent together.
+        bucket_bytes: Gradient bytes that are encoded and sent together, or None to choose.
     """
 
     def __init__(
@@ -62,11 +62,13 @@ class Method(ABC):
         warmup_steps: int = 0,
         min_numel: int = 8192,
         scaler: ScalerChoice = None,
-        bucket_bytes: int = 25 << 20,
+        bucket_bytes: int | None = None,
     ) -> None:
         self.warmup_steps = arguments.count("warmup_steps", warmup_steps)
         self.min_numel = arguments.count("min_numel", min_numel)
-        self.bucket_bytes = arguments.count("bucket_bytes", bucket_bytes, least=1)
+        if bucket_bytes is not None:
+            bucket_bytes = arguments.count("bucket_bytes", bucket_bytes, least=1)
+        self.bucket_bytes = bucket_bytes
         if not (scaler is None or scaler is False or isinstance(scaler, GradScaler)):
             raise TypeError(f"scaler must be a GradScaler, False or None, not {scaler!r}")
         self.scaler: ScalerChoice = scaler

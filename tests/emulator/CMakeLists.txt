@@ -16,8 +16,7 @@ set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "
 add_library(kernels SHARED ${sources} scheduler.cpp)
 set_target_properties(kernels PROPERTIES CXX_VISIBILITY_PRESET default)
 target_include_directories(kernels PRIVATE .)
-target_compile_options(kernels PRIVATE -O1 -g1 -fno-semantic-interposition
-                                       -fmacro-prefix-map=${root}csrc/cuda/=)
+target_compile_options(kernels PRIVATE -O1 -g1 -fno-semantic-interposition)
 target_link_libraries(kernels PRIVATE settings)
 target_link_options(kernels PRIVATE ${checks})
 

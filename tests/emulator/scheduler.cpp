@@ -35,7 +35,7 @@ const std::function<void()>* kernel;
 std::string skipped;
 std::minstd_rand chance;
 
-std::string name(Site site) { return site.file + (":" + std::to_string(site.line)); }
+std::string name(Site site) { return basename(site.file) + (":" + std::to_string(site.line)); }
 
 bool is_skipped(Site site) { return !skipped.empty() && name(site) == skipped; }
 

@@ -109,18 +109,19 @@ def assert_same(actual, expected):
 
 
 class World:
-    """Ranks that exchange through `average_`."""
+    """Ranks that exchange through `average_`, on `device`. Scenarios see only CPU tensors."""
 
-    def __init__(self, transport):
+    def __init__(self, transport, device="cpu"):
+        self.device = device
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
 
     def link(self, method, like):
         """A function from this rank's gradients to the step's results, for tensors `like` these."""
 
         def exchange(gradients):
-            results = [gradient.clone() for gradient in gradients]
+            results = [gradient.to(self.device, copy=True) for gradient in gradients]
             gradcomp.average_(results, method, self.transport)
-            return results
+            return [result.cpu() for result in results]
 
         return exchange
 

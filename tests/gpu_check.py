@@ -1,0 +1,152 @@
+"""All that needs a GPU, offline, in this Python: build, tests, sanitizers and benchmarks.
+
+A step that fails does not stop the others. The report names the sources by their hash.
+"""
+
+import argparse
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import pybind11
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+PARITY = ["tests/test_ops.py", "tests/test_packed.py", "tests/test_lowrank.py"]
+# Every kernel, in float32 and float64. The sanitizers are too slow for more.
+SANITIZED = "(equal and (dtype0 or dtype1) and not select_is) or bitmap or sum_squares"
+TIMEOUT = 240  # seconds, for a step
+
+
+class Result(NamedTuple):
+    name: str
+    passed: bool
+    seconds: float
+    output: str
+
+
+class Check:
+    """Works on a copy of the sources, so that no earlier build can stand in for them."""
+
+    def __init__(self, work, device):
+        self.tree, self.build, self.device = work / "tree", work / "build", device
+        shutil.rmtree(self.tree, ignore_errors=True)
+        built = shutil.ignore_patterns("*.so", "__pycache__")
+        for folder in ("csrc", "cmake", "gradcomp", "tests", "benchmarks", "examples"):
+            shutil.copytree(ROOT / folder, self.tree / folder, ignore=built)
+        for file in ("CMakeLists.txt", "pyproject.toml"):
+            shutil.copy2(ROOT / file, self.tree)
+        self.environment = os.environ | {"GRADCOMP_TEST_DEVICE": device, "PYTHONUNBUFFERED": "1"}
+        self.environment["GRADCOMP_CUDA"] = "ON" if device == "cuda" else "OFF"
+        if device == "cuda":
+            self.environment["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(
+                *torch.cuda.get_device_capability()
+            )
+
+    def digest(self, folder):
+        digest = hashlib.sha256()
+        for path in sorted((self.tree / folder).rglob("*")):
+            if path.is_file():
+                digest.update(f"{path.relative_to(self.tree)}\0".encode() + path.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def run(self, name, command, **variables):
+        start = time.monotonic()
+        try:
+            with subprocess.Popen(
+                list(map(str, command)),
+                cwd=self.tree,
+                env=self.environment | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                start_new_session=True,
+            ) as process:
+                try:
+                    output = process.communicate(timeout=TIMEOUT)[0]
+                except subprocess.TimeoutExpired:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    output = f"{process.communicate()[0]}\nstopped after {TIMEOUT} s"
+            passed = process.returncode == 0
+        except OSError as error:
+            passed, output = False, str(error)
+        result = Result(name, passed, time.monotonic() - start, output)
+        print(summary(result), flush=True)
+        return result
+
+    def compile(self):
+        settings = [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Release"]
+        settings += [f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+        yield self.run("configure", ["cmake", "--fresh", "-GNinja", f"-B{self.build}", *settings])
+        yield self.run("build", ["cmake", "--build", self.build])
+        for module in self.build.glob("*.so"):
+            shutil.copy(module, self.tree / "gradcomp")
+
+    def tests(self):
+        """Each as its name, command and variables."""
+        rehearsal = self.device == "cpu"
+
+        def pytest(files, only=""):
+            if rehearsal:
+                only = f"({only or 'test'}) and (dtype1 or sum_squares or DGC or in_use)"
+            return [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", only]
+
+        for tool in ("memcheck", "racecheck"):
+            sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+            sanitizer = [] if rehearsal else [*sanitizer, "--kernel-name", "kns=gradcomp"]
+            for file in PARITY:
+                # Without torch's pool, each buffer has bounds of its own.
+                command = [*sanitizer, *pytest([file], SANITIZED)]
+                yield f"{tool}, {file}", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        yield "parity", pytest(PARITY), {}
+        yield "promises", pytest(["tests/test_promises.py"], "not -5]"), {}
+        yield "streams, sizes and the CPU's results", pytest(["tests/on_device.py"]), {}
+
+    def benchmarks(self):
+        for module in ("benchmarks.gpu_kernels", "benchmarks.gpu_methods", "benchmarks.gpu_peers"):
+            yield module, [sys.executable, "-m", module, "--device", self.device], {}
+
+
+def summary(result):
+    return f"{'passed' if result.passed else 'FAILED'}  {result.seconds:4.0f} s  {result.name}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="on CPU tensors, and briefly")
+    parser.add_argument("--only", nargs="+", default=[""], help="the starts of steps' names")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/gpu-check")
+    arguments = parser.parse_args()
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} in this Python sees none")
+
+    check = Check(arguments.folder.resolve(), "cpu" if arguments.rehearse else "cuda")
+    machine = "a rehearsal with no GPU" if arguments.rehearse else torch.cuda.get_device_name()
+    lines = [
+        f"# gpu-check: {machine}, torch {torch.__version__}\n",
+        f"SHA-256 of csrc/: {check.digest('csrc')}; of gradcomp/: {check.digest('gradcomp')}\n",
+    ]
+    results = list(check.compile())
+    # Tests share the GPU. A benchmark has it alone.
+    for steps, at_once in ((check.tests(), os.cpu_count()), (check.benchmarks(), 1)):
+        chosen = [step for step in steps if step[0].startswith(tuple(arguments.only))]
+        with ThreadPoolExecutor(at_once) as pool:
+            results += pool.map(lambda step: check.run(step[0], step[1], **step[2]), chosen)
+
+    lines += [f"    {summary(result)}" for result in results]
+    lines += [f"\n## {result.name}\n\n```\n{result.output.strip()}\n```" for result in results]
+    report = arguments.folder / "report.md"
+    report.write_text("\n".join(lines) + "\n")
+    print(f"The report is {report}")
+    sys.exit(not all(result.passed for result in results))
+
+
+if __name__ == "__main__":
+    main()
