@@ -1,8 +1,10 @@
 """Whole methods on the emulator, and proof that it can tell a broken kernel. `run` runs these."""
 
+import faulthandler
 import multiprocessing
 import os
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -14,11 +16,14 @@ from tests.launch import ROOT
 from tests.scenarios import promises
 from tests.scenarios.world import METHODS, World, assert_same, build, noise
 
+# The lines before two barriers that results cannot miss here. One guards against blocks that run at
+# the same time. Without the other, top-k starts from a lower bound than it could.
+UNSEEN = ("__threadfence();", "counts[bin] = 0;")
 BARRIERS = [
     f"{path.name}:{number}"
-    for path in sorted((ROOT / "csrc/cuda").resolve().iterdir())
-    for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.search(r"__sync(threads|warp)\(\)", line)
+    for path in sorted((ROOT / "csrc/cuda").iterdir())
+    for number, (before, line) in enumerate(pairwise(path.read_text().splitlines()), 2)
+    if re.search(r"__sync(threads|warp)\(\)", line) and not before.endswith(UNSEEN)
 ]
 
 
@@ -55,6 +60,7 @@ def passes_without(barrier, expected):
 
     def check():
         os.environ["GRADCOMP_SKIP_BARRIER"] = barrier
+        faulthandler.disable()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         assert_same(use_every_barrier(), expected)
 
