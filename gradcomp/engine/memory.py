@@ -1,6 +1,7 @@
 """Memory that lasts from step to step."""
 
 import contextlib
+import itertools
 import mmap
 
 import torch
@@ -10,6 +11,9 @@ from gradcomp.segments import Layout, Segments
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+# Buffers that are streamed side by side must not start at one place in their huge pages, or they
+# compete for the same sets of the cache, which can make a kernel three times slower.
+_STARTS = itertools.cycle(range(0, 32 * 17 * _CACHE_LINE, 17 * _CACHE_LINE))
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -18,10 +22,11 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # later steps may run outside it
         if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
             return torch.empty(numel, dtype=dtype, device=device)
-        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        start = next(_STARTS)
+        pages = mmap.mmap(-1, start + nbytes, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without them
             pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=dtype)
+        return torch.frombuffer(pages, dtype=dtype, offset=start)
 
 
 def allocate_state(layout: Layout) -> Segments:
