@@ -75,7 +75,8 @@ def site(tmp_path_factory):
         (work / "bin" / tool).symlink_to(shutil.which(tool))
 
     # With no options, `build` makes the sdist and then builds the wheel from it.
-    run(sys.executable, "-m", "build", "--outdir", "dist", "source", cwd=work, PATH=work / "bin")
+    build = sys.executable, "-m", "build", "--outdir", "dist", "source"
+    run(*build, cwd=work, PATH=work / "bin", GRADCOMP_CUDA="", TORCH_CUDA_ARCH_LIST="9.0")
     (wheel,) = (work / "dist").glob("*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", wheel, cwd=work)
     return work / "site"

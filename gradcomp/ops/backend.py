@@ -33,8 +33,9 @@ def kernels_for(like: Layout | Tensor) -> _native.Kernels | None:
     """None means the plain-torch reference."""
     device = like.device
     if device.type == "cpu":
-        instruction_set = _native.supported.get(cpu_backend())
-        return instruction_set and _native.Kernels(instruction_set, torch.get_num_threads())
+        if (name := cpu_backend()) == REFERENCE:
+            return None
+        return _native.Kernels(_native.supported[name], torch.get_num_threads())
     reason = cuda.obstacle(device) if device.type == "cuda" else "it has no kernels for that device"
     if reason is None:
         return cuda.kernels_on(device)
