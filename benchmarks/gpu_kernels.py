@@ -5,13 +5,12 @@ python -m benchmarks.gpu_kernels
 Bytes are the fewest that the job could move, whatever the kernel reads again.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 
-from benchmarks.gpu_timing import Timer, Work, parser, print_row
+from benchmarks.gpu_timing import Timer, Work, parser, table
 from gradcomp import ops
 from gradcomp.engine.memory import allocate_state
 from gradcomp.ops import Packing, bit_list, lowrank
@@ -80,18 +79,17 @@ def kernels(gradients: Segments) -> Iterator[tuple[str, float, Work]]:
 def main() -> None:
     device = parser(__doc__).parse_args().device
     sizes = list(SHAPES)[: None if device.type == "cuda" else 1]
-    rows: dict[str, list[str]] = defaultdict(list)
-    for size in sizes:
-        timer = Timer([SHAPES[size]], device)
-        copy = timer.copy()
-        timed = [("A copy", 8.0, copy)]
-        timed += [(*row, timer.gpu(work)) for *row, work in kernels(Segments.of(timer.gradients))]
-        for name, width, seconds in timed:
-            speed, share = width * timer.numel / seconds, width / seconds * copy / 8
-            rows[name].append(f"{seconds * 1e6:.0f}, {speed / 1e9:.0f}, {share:.2f}")
-    print_row("µs, GB/s, share of a copy's speed", *sizes, heading=True)
-    for name, cells in rows.items():
-        print_row(name, *cells)
+    with table("µs, GB/s, share of a copy's speed", *sizes) as rows:
+        for size in sizes:
+            timer = Timer([SHAPES[size]], device)
+            copy = timer.copy()
+            timed = [("A copy", 8.0, copy)]
+            timed += [
+                (*row, timer.gpu(work)) for *row, work in kernels(Segments.of(timer.gradients))
+            ]
+            for name, width, seconds in timed:
+                speed, share = width * timer.numel / seconds, width / seconds * copy / 8
+                rows[name].append(f"{seconds * 1e6:.0f}, {speed / 1e9:.0f}, {share:.2f}")
 
 
 if __name__ == "__main__":

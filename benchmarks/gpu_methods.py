@@ -5,13 +5,12 @@ python -m benchmarks.gpu_methods [case ...] [--methods NAME ...]
 
 import functools
 import gc
-from collections import defaultdict
 from collections.abc import Callable
 
 import gradcomp
 from benchmarks import shapes
 from benchmarks.codec import METHODS
-from benchmarks.gpu_timing import Timer, parser, print_row
+from benchmarks.gpu_timing import Timer, parser, table
 from gradcomp.protocol import Context, Exchange, Route
 from gradcomp.transports import Lone
 
@@ -54,22 +53,19 @@ def main() -> None:
         options.error(f"no such case: {', '.join(unknown)}")
     cases = arguments.cases or list(CASES)[: None if arguments.device.type == "cuda" else 2]
 
-    rows: dict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        timer = Timer(CASES[case], arguments.device)
-        settings = {"bucket_bytes": arguments.bucket_bytes} | (
-            {"min_numel": 0} if case == "1K" else {}
-        )
-        copy = timer.copy()
-        rows["A copy"].append(f"{copy * 1e3:.3f}")
-        for name, make in METHODS.items():
-            if name.startswith(tuple(arguments.methods)):
-                gpu, wall = time_step(timer, functools.partial(make, **settings))
-                rows[name].append(f"{gpu * 1e3:.3f}, {gpu / copy:.1f}, {wall * 1e3:.2f}")
-                gc.collect()  # a method and its engine refer to each other
-    print_row("GPU ms, copies, wall ms", *cases, heading=True)
-    for name, cells in rows.items():
-        print_row(name, *cells)
+    with table("GPU ms, copies, wall ms", *cases) as rows:
+        for case in cases:
+            timer = Timer(CASES[case], arguments.device)
+            settings = {"bucket_bytes": arguments.bucket_bytes} | (
+                {"min_numel": 0} if case == "1K" else {}
+            )
+            copy = timer.copy()
+            rows["A copy"].append(f"{copy * 1e3:.3f}")
+            for name, make in METHODS.items():
+                if name.startswith(tuple(arguments.methods)):
+                    gpu, wall = time_step(timer, functools.partial(make, **settings))
+                    rows[name].append(f"{gpu * 1e3:.3f}, {gpu / copy:.1f}, {wall * 1e3:.2f}")
+                    gc.collect()  # a method and its engine refer to each other
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ finds it; NVCC_PREPEND_FLAGS=-I... points it to a newer CCCL.
 
 import ctypes
 import math
+import shutil
 import subprocess
 import tempfile
 from collections import Counter
@@ -36,7 +37,8 @@ def cub_largest() -> Largest | None:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("cub_topk.cu"), f"{folder}/top_k.so"
         flags = ["-O3", "-std=c++17", "-arch=native", "-shared", "-Xcompiler=-fPIC"]
-        if subprocess.run(["nvcc", *flags, source, "-o", library], capture_output=True).returncode:
+        command = ["nvcc", *flags, source, "-o", library]
+        if not shutil.which("nvcc") or subprocess.run(command, capture_output=True).returncode:
             print("nvcc did not build cub::DeviceTopK, so it is left out.")
             return None
         top_k = ctypes.CDLL(library).top_k

@@ -1,9 +1,11 @@
 """What the GPU benchmarks share. With `--device cpu` they rehearse, on small inputs."""
 
 import argparse
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +28,18 @@ def print_row(*cells: object, heading: bool = False) -> None:
     print("\n" * heading + "| " + " | ".join(map(str, cells)) + " |", flush=True)
     if heading:
         print("|---" * len(cells) + "|")
+
+
+@contextlib.contextmanager
+def table(*headings: str) -> Iterator[dict[str, list[str]]]:
+    """Rows to fill a column at a time, which are printed even if a later column fails."""
+    rows: dict[str, list[str]] = defaultdict(list)
+    try:
+        yield rows
+    finally:
+        print_row(*headings, heading=True)
+        for name, cells in rows.items():
+            print_row(name, *cells)
 
 
 class Timer:

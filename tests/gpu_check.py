@@ -21,8 +21,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 PARITY = ["tests/test_ops.py", "tests/test_packed.py", "tests/test_lowrank.py"]
 # Every kernel, in float32 and float64. The sanitizers are too slow for more.
-SANITIZED = "(equal and (dtype0 or dtype1) and not select_is) or bitmap or sum_squares"
-TIMEOUT = 240  # seconds, for a step
+SANITIZED = "(equal and (dtype0 or dtype1)) or bitmap or sum_squares or orthonormalise or fuzzed"
+TIME_LIMIT = 470  # seconds, for the whole run
 
 
 class Result(NamedTuple):
@@ -45,10 +45,13 @@ class Check:
             shutil.copy2(ROOT / file, self.tree)
         self.environment = os.environ | {"GRADCOMP_TEST_DEVICE": device, "PYTHONUNBUFFERED": "1"}
         self.environment["GRADCOMP_CUDA"] = "ON" if device == "cuda" else "OFF"
+        self.environment["CUDAFLAGS"] = "-lineinfo"  # for the sanitizers' findings
         if device == "cuda":
             self.environment["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(
                 *torch.cuda.get_device_capability()
             )
+
+        self.deadline = time.monotonic() + TIME_LIMIT
 
     def digest(self, folder):
         digest = hashlib.sha256()
@@ -59,6 +62,7 @@ class Check:
 
     def run(self, name, command, **variables):
         start = time.monotonic()
+        limit = max(1, (self.deadline - start) * 0.75)  # a step that hangs leaves time for others
         try:
             with subprocess.Popen(
                 list(map(str, command)),
@@ -70,10 +74,10 @@ class Check:
                 start_new_session=True,
             ) as process:
                 try:
-                    output = process.communicate(timeout=TIMEOUT)[0]
+                    output = process.communicate(timeout=limit)[0]
                 except subprocess.TimeoutExpired:
                     os.killpg(process.pid, signal.SIGKILL)
-                    output = f"{process.communicate()[0]}\nstopped after {TIMEOUT} s"
+                    output = f"{process.communicate()[0]}\nstopped after {limit:.0f} s"
             passed = process.returncode == 0
         except OSError as error:
             passed, output = False, str(error)
@@ -89,29 +93,46 @@ class Check:
         for module in self.build.glob("*.so"):
             shutil.copy(module, self.tree / "gradcomp")
 
+    def pytest(self, file, only="test"):
+        if self.device == "cpu":
+            only = f"({only}) and (dtype1 or sum_squares or DGC or in_use)"
+        return [sys.executable, "-m", "pytest", "-q", "--tb=short", file, "-k", only]
+
+    # Each step is a name, a command and variables.
+
     def tests(self):
-        """Each as its name, command and variables."""
-        rehearsal = self.device == "cpu"
+        for file in PARITY:
+            yield f"parity, {file}", self.pytest(file), {}
+        yield "promises", self.pytest("tests/test_promises.py", "not -5]"), {}
+        yield "streams, sizes and the CPU's results", self.pytest("tests/on_device.py"), {}
 
-        def pytest(files, only=""):
-            if rehearsal:
-                only = f"({only or 'test'}) and (dtype1 or sum_squares or DGC or in_use)"
-            return [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", only]
-
+    def sanitizers(self):
         for tool in ("memcheck", "racecheck"):
             sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-            sanitizer = [] if rehearsal else [*sanitizer, "--kernel-name", "kns=gradcomp"]
+            sanitizer += ["--kernel-name", "kns=gradcomp"]
+            if self.device == "cpu":
+                sanitizer = []
             for file in PARITY:
                 # Without torch's pool, each buffer has bounds of its own.
-                command = [*sanitizer, *pytest([file], SANITIZED)]
+                command = [*sanitizer, *self.pytest(file, SANITIZED)]
                 yield f"{tool}, {file}", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        yield "parity", pytest(PARITY), {}
-        yield "promises", pytest(["tests/test_promises.py"], "not -5]"), {}
-        yield "streams, sizes and the CPU's results", pytest(["tests/on_device.py"]), {}
 
     def benchmarks(self):
         for module in ("benchmarks.gpu_kernels", "benchmarks.gpu_methods", "benchmarks.gpu_peers"):
             yield module, [sys.executable, "-m", module, "--device", self.device], {}
+
+    def results(self, only):
+        yield from self.compile()
+        # Tests share the GPU. A benchmark has it alone.
+        cores = os.cpu_count()
+        for steps, at_once in (
+            (self.tests(), cores),
+            (self.sanitizers(), cores),
+            (self.benchmarks(), 1),
+        ):
+            chosen = [step for step in steps if step[0].startswith(only)]
+            with ThreadPoolExecutor(at_once) as pool:
+                yield from pool.map(lambda step: self.run(step[0], step[1], **step[2]), chosen)
 
 
 def summary(result):
@@ -129,21 +150,16 @@ def main():
 
     check = Check(arguments.folder.resolve(), "cpu" if arguments.rehearse else "cuda")
     machine = "a rehearsal with no GPU" if arguments.rehearse else torch.cuda.get_device_name()
-    lines = [
+    heading = [
         f"# gpu-check: {machine}, torch {torch.__version__}\n",
         f"SHA-256 of csrc/: {check.digest('csrc')}; of gradcomp/: {check.digest('gradcomp')}\n",
     ]
-    results = list(check.compile())
-    # Tests share the GPU. A benchmark has it alone.
-    for steps, at_once in ((check.tests(), os.cpu_count()), (check.benchmarks(), 1)):
-        chosen = [step for step in steps if step[0].startswith(tuple(arguments.only))]
-        with ThreadPoolExecutor(at_once) as pool:
-            results += pool.map(lambda step: check.run(step[0], step[1], **step[2]), chosen)
-
-    lines += [f"    {summary(result)}" for result in results]
-    lines += [f"\n## {result.name}\n\n```\n{result.output.strip()}\n```" for result in results]
-    report = arguments.folder / "report.md"
-    report.write_text("\n".join(lines) + "\n")
+    report, results = arguments.folder / "report.md", []
+    for result in check.results(tuple(arguments.only)):
+        results.append(result)
+        lines = [f"    {summary(each)}" for each in results]
+        lines += [f"\n## {each.name}\n\n```\n{each.output.strip()}\n```" for each in results]
+        report.write_text("\n".join(heading + lines) + "\n")
     print(f"The report is {report}")
     sys.exit(not all(result.passed for result in results))
 

@@ -4,6 +4,7 @@ import gc
 import random
 import time
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from gradcomp.integrations.average import _Tensors
 from gradcomp.transports import Lone, run_in_threads
 from gradcomp.transports.base import Finished
 from tests.scenarios.two_rounds import TwoRounds
-from tests.scenarios.world import assert_same, local_state, noise
+from tests.scenarios.world import METHODS, assert_same, build, local_state, noise
 
 SHAPES = [(50 + i,) for i in range(20)]
 
@@ -143,3 +144,19 @@ def test_memory_is_flat_over_a_thousand_steps():
     assert late[:2] == early[:2]
     assert late[1] == 16 * 9000 + 8 * 5
     assert late[2] - early[2] < 8000  # less than a pointer a step
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_gradients_are_freed_without_the_cyclic_collector(name):
+    """A GPU that is short of memory does not set it off."""
+    method = build(name, warmup_steps=1)
+    gc.disable()
+    try:
+        for step in range(3):
+            gradients = noise([(100, 100), (5,)], step)
+            average_(gradients, method, Lone())
+            references = list(map(weakref.ref, gradients))
+            del gradients
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

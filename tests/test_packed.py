@@ -1,5 +1,6 @@
 """The packed kernels against the reference, at lengths around every boundary."""
 
+import dataclasses
 import random
 
 import pytest
@@ -67,6 +68,10 @@ def test_kernels_equal_the_reference_at_any_thread_count(packing, dtype):
     def run(name, threads):
         first, second = map(Segments.of, ranks)
         feedback = make_feedback(first.layout, history)
+        if packing.rule == "vote":
+            with pytest.raises(ValueError, match="cannot keep a residual"):
+                pack(first, feedback, packing)
+            feedback = dataclasses.replace(feedback, residual=None)
         with backend(name, threads):
             payloads = [
                 pack(first, feedback, packing, key=2**64 - 2),
@@ -74,7 +79,8 @@ def test_kernels_equal_the_reference_at_any_thread_count(packing, dtype):
             ]
             output, status = unpack(payloads, packing, ranks[0], scale=0.3)
         assert status == 0
-        return payloads, output + feedback.residual.new.tensors + feedback.momentum.new.tensors
+        residuals = feedback.residual.new.tensors if feedback.residual else []
+        return payloads, output + residuals + feedback.momentum.new.tensors
 
     expected = run("reference", 1)
     for name, threads in [*((name, 1) for name in NATIVE), (NATIVE[-1], 3)]:

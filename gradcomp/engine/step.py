@@ -112,6 +112,7 @@ class Step:
 
     def _context(self, bucket: Bucket) -> Context:
         layout, source, size = bucket.layout, self._source, self._transport.size
+        store = self._store  # a closure on `self` would keep this step's gradients alive in a cycle
         if layout.device not in self._status:
             self._status[layout.device] = torch.zeros(1, dtype=torch.int32, device=layout.device)
         return Context(
@@ -121,7 +122,7 @@ class Step:
             size=size,
             divisor=1 if source.sums else size,
             status=self._status[layout.device],
-            state=lambda piece, layout=layout: self._store.state(layout, piece),
+            state=lambda piece, layout=layout: store.state(layout, piece),
             scratch=functools.partial(self._plan.scratch.take, layout.device),
             loss_scale=self._loss_scale,
             optimizer_momentum=functools.partial(source.momentum, layout.names),

@@ -22,6 +22,8 @@ def pack(
     `key` chooses the random draws, and its low bit the side on which a vote's zeros fall. A tensor
     with a value that is not finite decodes to one that is not.
     """
+    if packing.rule == "vote" and feedback.residual:
+        raise ValueError("a vote has no magnitude, so it cannot keep a residual")
     layout = gradients.layout
     columns, sizes = feedback.columns(gradients), packing.sizes(layout)
     backend.check_buffer("the packed payload", payload, torch.uint8, sum(sizes), layout)

@@ -118,7 +118,7 @@ class _Thread(Transport):
     def _join(self, payload: Any, tag: str, combine: Callable[[list[Any]], list[Tensor]]) -> Handle:
         """`combine` turns all ranks' payloads into all ranks' results."""
         world = self._world
-        _wait_for_gpu()
+        _settled(payload[0] if isinstance(payload, tuple) else payload)
         with world.changed:
             position = world.issued[self._rank]
             world.issued[self._rank] += 1
@@ -128,7 +128,7 @@ class _Thread(Transport):
             meeting.payloads[self._rank] = payload
             if len(meeting.payloads) == world.size:
                 meeting.results = combine([meeting.payloads[rank] for rank in range(world.size)])
-                _wait_for_gpu()
+                _settled(meeting.results[0])
                 del world.open[position]
                 world.changed.notify_all()
         return _Ticket(world, meeting, self._rank)
@@ -149,12 +149,11 @@ class _Ticket:
                 if absent := self.world.left - self.meeting.payloads.keys():
                     raise RuntimeError(f"rank {min(absent)} left before {self.meeting.tag}")
                 self.world.changed.wait()
-        result = self.meeting.results[self.rank].clone()
-        _wait_for_gpu()
-        return result
+        return _settled(self.meeting.results[self.rank].clone())
 
 
-def _wait_for_gpu() -> None:
-    """Ranks may work on streams of their own, and they read each other's memory."""
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
+def _settled(tensor: Tensor) -> Tensor:
+    """Ranks may work on CUDA streams of their own, and they read each other's memory."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor

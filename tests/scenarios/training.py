@@ -7,6 +7,7 @@ import gc
 import random
 import time
 import types
+import weakref
 from unittest import mock
 
 import horovod.torch as hvd
@@ -764,6 +765,21 @@ def sparse_adam_gets_sparse_gradients(world, sparse_as_dense):
     table = nn.Embedding(40, 6, sparse=True, dtype=torch.float64)
     options = {"make": torch.optim.SparseAdam, "sparse_as_dense": sparse_as_dense}
     check(world, lossless("DGC"), loss_of, table, **options)
+
+
+@scenario()
+def cleared_gradients_are_freed_without_the_cyclic_collector(world):
+    model = Net()
+    optimizer = wrap(model, sparse("DGC"))
+    train(model, optimizer, own(world), range(2))
+    gc.disable()
+    try:
+        train(model, optimizer, own(world), range(2))
+        gradients = [weakref.ref(parameter.grad) for parameter in model.parameters()]
+        optimizer.zero_grad()
+        assert all(gradient() is None for gradient in gradients)
+    finally:
+        gc.enable()
 
 
 @scenario()
