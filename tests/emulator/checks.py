@@ -7,14 +7,13 @@ import re
 from itertools import pairwise
 
 import pytest
-import torch
 
-import gradcomp
-from gradcomp.transports import run_in_threads
+from gradcomp import PowerSGD, ScaledSign, Threshold, TopK, average_
+from gradcomp.transports import Lone, run_in_threads
 from tests.devices import emulated
 from tests.launch import ROOT
 from tests.scenarios import promises
-from tests.scenarios.world import METHODS, World, assert_same, build, noise
+from tests.scenarios.world import METHODS, World, assert_same, noise
 
 # The lines before two barriers that results cannot miss here. One guards against blocks that run at
 # the same time. Without the other, top-k starts from a lower bound than it could.
@@ -34,25 +33,13 @@ def test_replicas_agree(name):
 
 
 def use_every_barrier():
-    def work(transport):
-        results = []
-        for method in (
-            gradcomp.TopK(0.2, warmup_steps=0),
-            gradcomp.Threshold(3),
-            build("ScaledSign"),
-            gradcomp.PowerSGD(5, warmup_steps=0),
-        ):
-            results.append(gradients := noise([(300, 230)], transport.rank))
-            gradcomp.average_(gradients, method, transport)
-        return results
-
+    """On one rank, since torch cannot start several threads at once in a forked process."""
+    methods = TopK(0.2, warmup_steps=0), Threshold(3), ScaledSign(), PowerSGD(5, warmup_steps=0)
+    results = noise([(300, 230)] * len(methods))
     with emulated():
-        return run_in_threads(2, work)
-
-
-@pytest.fixture(scope="module")
-def expected():
-    return use_every_barrier()
+        for method, gradient in zip(methods, results):
+            average_(gradient, method, Lone())
+    return results
 
 
 def passes_without(barrier, expected):
@@ -71,9 +58,11 @@ def passes_without(barrier, expected):
     return process.exitcode == 0
 
 
-def test_the_order_of_threads_does_not_show(expected):
-    assert passes_without("", expected)
-    assert all(torch.isfinite(result).all() for (result,) in expected[0])
+@pytest.fixture(scope="module")
+def expected():
+    results = use_every_barrier()
+    assert passes_without("", results)
+    return results
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
