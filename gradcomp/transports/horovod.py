@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from gradcomp.transports.base import Handle, Transport
 
 _MAX_COUNT = 2**31 - 1  # Horovod hands counts to MPI as C ints
 _LONGEST_NAP = 1e-3  # seconds
+# The transports in use for allreduces. By id, since those of the same ranks compare equal.
+_summing: weakref.WeakValueDictionary[int, Horovod] = weakref.WeakValueDictionary()
 
 
 class Horovod(Transport):
@@ -54,14 +57,18 @@ class Horovod(Transport):
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         hvd = self._hvd
         carried = payload.float() if payload.dtype is torch.bfloat16 else payload
-        return _Operation(
-            hvd,
-            lambda: hvd.allreduce_async_(carried, name=tag, op=hvd.Sum, process_set=self._set),
-            payload.dtype,
-            # Horovod fuses allreduces that happen to meet, which changes the order of the sum from
-            # run to run. One at a time keeps it fixed. Two ranks have only one order.
-            queue=self._allreduces if self.size > 2 else [],
-        )
+
+        def start() -> Any:
+            return hvd.allreduce_async_(carried, name=tag, op=hvd.Sum, process_set=self._set)
+
+        if self.size <= 2:  # a sum of two has only one order
+            return _Operation(hvd, start, payload.dtype, queue=[])
+        # Horovod fuses allreduces that happen to meet, which changes the order of the sum from run
+        # to run, so they go one at a time. Backward may reach two optimizers in another order on
+        # each rank, which would block a common queue; all ranks wait in the same order.
+        _summing[id(self)] = self
+        shared = any(other is not self and other == self for other in _summing.values())
+        return _Operation(hvd, start, payload.dtype, self._allreduces, held=shared)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
         _check_count(sum(sizes))
@@ -97,14 +104,22 @@ def _check_count(nbytes: int) -> None:
 
 
 class _Operation:
-    """A collective that starts once those ahead of it in `queue` are done."""
+    """A collective that starts once those ahead of it in `queue` are done.
+
+    One that is `held` also waits until something in the queue is waited for.
+    """
 
     def __init__(
-        self, hvd: Any, start: Callable[[], int], dtype: torch.dtype, queue: list[_Operation]
+        self,
+        hvd: Any,
+        start: Callable[[], int],
+        dtype: torch.dtype,
+        queue: list[_Operation],
+        held: bool = False,
     ) -> None:
         self._hvd, self._start, self._dtype, self._queue = hvd, start, dtype, queue
         self._handle: int | None = None
-        self._finished = False
+        self._held, self._finished = held, False
         queue.append(self)
         self.done()
 
@@ -114,6 +129,8 @@ class _Operation:
         return self._finished
 
     def wait(self) -> Tensor:
+        for operation in self._queue:
+            operation._held = False
         # Horovod's own wait spins, and takes a core from the thread that does the work.
         start = time.perf_counter()
         while not self.done():
@@ -123,6 +140,8 @@ class _Operation:
         return result.to(self._dtype)
 
     def _poll(self) -> bool:
+        if self._held:
+            return False
         if self._handle is None:
             self._handle = self._start()
         self._finished = bool(self._hvd.poll(self._handle))

@@ -829,6 +829,24 @@ def two_rounds_with_delays_give_the_same_bits(world):
     world.assert_agreed(expected)
 
 
+@scenario()
+def two_optimizers_with_delays_give_the_same_bits(world):
+    def run(delay):
+        parts = nn.ModuleList(nn.ParameterList([torch.zeros(300)]) for _ in range(2))
+        named = list(parts.named_parameters())
+        optimizers = [wrap(part, gradcomp.Dense(), named_parameters=named) for part in parts]
+        for step in range(6):
+            for part, direction in zip(parts, noise([(300,)] * 2, world.rank, step)):
+                (part[0] @ direction).backward()
+                time.sleep(delay)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(parts)
+
+    assert_same(run(0), run(0.03))
+
+
 # Checkpoints.
 
 
