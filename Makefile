@@ -12,6 +12,8 @@ endif
 INSTALL := $(ACTIVATED) pip install --quiet --no-deps --no-build-isolation --editable .
 # Each architecture takes about a minute to compile. These are the oldest, and the one tuned for.
 TORCH_CUDA_ARCH_LIST ?= 7.5+PTX 9.0
+# A file's tests share its builds and launches, so each file stays in one process.
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help demo test test-cuda-emulated gpu-check lint format check-arm clean test-packages \
   missing-extension
@@ -33,10 +35,10 @@ demo: .venv/.built
 
 test: test-packages .venv/.built-strictly $(if $(ARGS),,test-cuda-emulated)
 	$(BIN)/python -m gradcomp install-horovod
-	$(ACTIVATED) pytest $(ARGS)
+	$(ACTIVATED) pytest $(IN_PARALLEL) $(ARGS)
 
 test-cuda-emulated: .venv/.built-strictly
-	$(ACTIVATED) tests/emulator/run $(ARGS)
+	$(ACTIVATED) tests/emulator/run --numprocesses 2 $(ARGS)
 
 # In the Python that it finds, since a GPU machine has a torch of its own and may be offline.
 gpu-check:
