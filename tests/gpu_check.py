@@ -86,7 +86,8 @@ class Check:
         return result
 
     def compile(self):
-        settings = [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Release"]
+        kind = "Release" if self.device == "cuda" else "None"  # unoptimised builds sooner
+        settings = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_BUILD_TYPE={kind}"]
         settings += [f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
         yield self.run("configure", ["cmake", "--fresh", "-GNinja", f"-B{self.build}", *settings])
         yield self.run("build", ["cmake", "--build", self.build])

@@ -16,6 +16,8 @@ def horovodrun(ranks, controller, module, *arguments, prefix=(), timeout=600):
     with subprocess.Popen(
         [*prefix, *map(str, command)],
         cwd=ROOT,
+        # A rank that spins while it waits takes the core that the other rank needs.
+        env=os.environ | {"OMPI_MCA_mpi_yield_when_idle": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
