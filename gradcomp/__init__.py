@@ -7,6 +7,10 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from gradcomp import transports
 from gradcomp.integrations.average import average_
+from gradcomp.integrations.broadcast import broadcast_parameters
+from gradcomp.integrations.ddp import register_ddp_hook
+from gradcomp.integrations.optimizer import DistributedOptimizer
+from gradcomp.integrations.trainers import register_trainer
 from gradcomp.methods import (
     BF16,
     DGC,
@@ -35,6 +39,7 @@ __all__ = [
     "QSGD",
     "Codec",
     "Dense",
+    "DistributedOptimizer",
     "LayerStats",
     "Method",
     "OneBit",
@@ -49,5 +54,8 @@ __all__ = [
     "Threshold",
     "TopK",
     "average_",
+    "broadcast_parameters",
+    "register_ddp_hook",
+    "register_trainer",
     "transports",
 ]

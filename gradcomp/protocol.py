@@ -23,13 +23,14 @@ class Round:
     `shares` gives each tensor's bytes of the payload, for statistics; by default they follow size.
     `followed` says that another round comes next, which may then start during backward. It must
     be the same on all ranks. A `relayed` payload is made from other ranks', and counts as traffic
-    but not as this rank's payload.
+    but not as this rank's payload, unless it carries another round's, which is `standing_for`.
     """
 
     payload: Tensor
     shares: Sequence[float] | None = None
     followed: bool = False
     relayed: bool = False
+    standing_for: Round | None = None
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,13 @@ class AllGather(Round):
 @dataclass(frozen=True)
 class AllToAll(Round):
     """Sends each rank its part of a flat uint8 payload, and is answered with the parts for this
-    one, end to end in rank order. `sent` and `received` list their lengths.
+    one, end to end in rank order. `sent` and `received` list their lengths. Parts that stay
+    `within_nodes` are not counted as traffic.
     """
 
     sent: Sequence[int] = ()
     received: Sequence[int] = ()
+    within_nodes: bool = False
 
 
 Exchange = Generator[Round, Tensor, None]
@@ -122,6 +125,7 @@ class Context:
     step: int  # steps taken before this one
     rank: int
     size: int
+    nodes: tuple[int, ...]  # each rank's machine, numbered in order of their first ranks
     divisor: int  # `size`, or 1 where the user asked for a sum
     status: Tensor
     state: StateOf

@@ -1,11 +1,13 @@
 """The life of a step: plan it, exchange it, then take it or drop it."""
 
+import contextlib
+import copy
 import functools
 import math
 
 from gradcomp import checkpoint
 from gradcomp.checkpoint import Saved, Shapes
-from gradcomp.engine.handshake import gather_json, shake_hands
+from gradcomp.engine.handshake import Past, gather_json, shake_hands
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import Plan
 from gradcomp.engine.source import Outcome, Source
@@ -25,11 +27,14 @@ class Engine:
 
     def __init__(self, method: Method, source: Source, transport: Transport) -> None:
         self.method, self.source, self.transport = method, source, transport
+        self._connect()
         self._store = Store()
         self._meter = Meter()
-        self._steps = 0
+        self.steps = 0
         self._shapes: Shapes = {}  # of every tensor seen so far
         self._loaded: Saved | None = None  # a checkpoint, until a handshake succeeds
+        self._place = transport.rank, transport.size  # at the last handshake
+        self._survivor = False  # whether `_loaded` is this run's own state, not a file's
         self._claims = True  # whether the next handshake looks for one
         self._plan: Plan | None = None
         self._settings = method.settings()
@@ -69,7 +74,7 @@ class Engine:
         if self._untaken is not None:
             self._store.commit(self._untaken.unused, rescale)
             self._untaken = None
-            self._steps += 1
+            self.steps += 1
             self._meter.totals.steps += 1
 
     def drop(self) -> None:
@@ -83,11 +88,40 @@ class Engine:
         """The tensors whose state the last exchange would change."""
         return self._store.written()
 
+    def close(self) -> None:
+        """The method forgets this engine's state and statistics."""
+        if self in self.method.streams:
+            self.method.streams.remove(self)
+
+    # For a world whose ranks come and go. The next step shakes hands.
+
+    def copy_state(self) -> Saved | None:
+        if self._claims:
+            with contextlib.suppress(ValueError):  # the handshake raises it again, on all ranks
+                self._adopt({slot.name: tuple(slot.shape) for slot in self.source.slots()})
+        return copy.deepcopy(self.snapshot())
+
+    def roll_back(self, saved: Saved | None) -> None:
+        """To a result of `copy_state`."""
+        self.drop()
+        self._loaded, self._store, self.steps = copy.deepcopy(saved), Store(), 0
+        self._shapes, self._plan, self._step = {}, None, None
+        self._survivor = saved is not None
+
+    def rejoin(self) -> None:
+        """The ranks have been connected anew, and all collectives in flight are lost."""
+        self.roll_back(self.snapshot())
+        self._connect()
+
+    def _connect(self) -> None:
+        # What leaves during backward has no fixed order among the program's other collectives.
+        self._link = self.transport.private() if self.source.gradual else self.transport
+
     def _begin(self, plan: Plan) -> Step:
         self.drop()
         self._store.drop()
         return Step(
-            self.method, plan, self._steps, self.source, self.transport, self._store, self._meter
+            self.method, plan, self.steps, self.source, self._link, self._store, self._meter
         )
 
     def _shake_hands(self) -> Plan:
@@ -107,20 +141,18 @@ class Engine:
             **self._settings,
             "op": "Sum" if self.source.sums else "Average",
         }
-        share = functools.partial(gather_json, self.transport, meter=self._meter)
+        share = functools.partial(gather_json, self._link, meter=self._meter)
         frozen = self.source.frozen()
-        agreed = shake_hands(
-            share, settings, surveyed, slots, frozen, self._steps, self._loaded, problem
-        )
+        past = Past(self.steps, self._loaded, self._survivor)
+        agreed = shake_hands(share, settings, surveyed, slots, frozen, past, problem)
 
         pieces = self._loaded.local if self._loaded else self._store.pieces()
         self._store = Store(pieces if agreed.keeps_state else None)
         self._shapes = {**(self._loaded.shapes if self._loaded else self._shapes), **shapes}
-        self._steps, self._loaded = agreed.steps, None
+        self.steps, self._loaded, self._survivor = agreed.steps, None, False
+        self._place = self.transport.rank, self.transport.size
         self._meter.settle()
-        self._plan = Plan(
-            self.method, agreed.slots, f"gradcomp.{agreed.channel}", self.source.gradual
-        )
+        self._plan = Plan(self.method, agreed, self.source.gradual)
         return self._plan
 
     def _adopt(self, shapes: Shapes) -> None:
@@ -146,8 +178,8 @@ class Engine:
     def snapshot(self) -> Saved | None:
         if self._claims or self._loaded is not None or not self._shapes:
             return self._loaded
-        rank, size, mark = self.transport.rank, self.transport.size, self.source.fingerprint()
-        return Saved(rank, size, self._steps, self._shapes, self._store.pieces(), mark)
+        mark = self.source.fingerprint()
+        return Saved(*self._place, self.steps, self._shapes, self._store.pieces(), mark)
 
     def match(self, unclaimed: list[Saved]) -> None:
         if self._shapes:
@@ -156,7 +188,7 @@ class Engine:
 
     def restart(self) -> None:
         self.drop()
-        self._loaded, self._claims = None, True
+        self._loaded, self._claims, self._survivor = None, True, False
 
     def stats(self) -> Stats:
         stats = self._meter.read(list(self._shapes))

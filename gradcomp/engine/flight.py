@@ -83,7 +83,7 @@ class Flight(Generic[Result]):
             self._meter.totals.codec_seconds += time.perf_counter() - start
         self._handle, self.followed = self._issue(request), request.followed
         if self._layout is not None:
-            self._meter.charge(self._layout, request)
+            self._meter.charge(self._layout, request.standing_for or request)
 
     def _issue(self, request: Round) -> Handle:
         transport, tag = self._transport, f"{self._tag}.{self._issued}"
@@ -105,7 +105,7 @@ class Flight(Generic[Result]):
             if not len(sent) == len(received) == size or sum(sent) != len(request.payload):
                 raise ValueError("AllToAll needs the length of each rank's part, both ways")
             self._answer_length = sum(received)
-            self._meter.sent(sum(sent) - sent[transport.rank])
+            self._meter.sent(0 if request.within_nodes else sum(sent) - sent[transport.rank])
             return transport.alltoall(request.payload, sent, received, tag)
         sizes = request.sizes or [request.payload.numel()] * size
         self._answer_length = sum(sizes)

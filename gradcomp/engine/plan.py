@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradcomp.engine.handshake import Agreement
 from gradcomp.engine.scratch import Scratch
 from gradcomp.methods import Method
 from gradcomp.protocol import Route
@@ -22,9 +23,10 @@ class Bucket:
 class Plan:
     """The buckets that all ranks agreed on, in the order in which backward should fill them."""
 
-    def __init__(self, method: Method, slots: Sequence[Slot], channel: str, gradual: bool) -> None:
-        self.channel = channel  # keeps these collectives apart from any others
-        self.buckets = _fuse(method, slots[::-1], gradual)
+    def __init__(self, method: Method, agreed: Agreement, gradual: bool) -> None:
+        self.channel = f"gradcomp.{agreed.channel}"  # keeps these collectives apart from any others
+        self.nodes = agreed.nodes
+        self.buckets = _fuse(method, agreed.slots[::-1], gradual)
         self.scratch = Scratch()
         self.bucket_of = {
             name: number

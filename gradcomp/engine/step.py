@@ -120,6 +120,7 @@ class Step:
             step=self._number,
             rank=self._transport.rank,
             size=size,
+            nodes=self._plan.nodes,
             divisor=1 if source.sums else size,
             status=self._status[layout.device],
             state=lambda piece, layout=layout: store.state(layout, piece),

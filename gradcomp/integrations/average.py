@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcomp import transports
 from gradcomp.engine import Engine
+from gradcomp.integrations import elastic
 from gradcomp.integrations.loss_scale import LossScale
 from gradcomp.methods import Method
+from gradcomp.methods.base import check_method
 from gradcomp.segments import Slot
 from gradcomp.transports import Transport
+from gradcomp.transports.detect import chosen
 
 
 def average_(
@@ -27,21 +29,17 @@ def average_(
     Args:
         tensors: A list or dict, with the same shapes on every rank.
         compression: A method, such as `gradcomp.TopK()`. Pass the same object at every step.
-        transport: By default Horovod if it is running, or else this process alone.
+        transport: By default whichever of Horovod, torch.distributed and MPI is running, or else
+            this process alone.
     """
-    if not isinstance(compression, Method):
-        raise TypeError(
-            f"compression must be a method, such as gradcomp.DGC(), not {compression!r}"
-        )
-    if transport is None:
-        transport = transports.running()
-    elif not isinstance(transport, Transport):
-        raise TypeError(f"transport must be one of gradcomp.transports, not {transport!r}")
+    check_method(compression)
+    transport = chosen(transport)
     named = _name(tensors)
 
     engine, source = _engine_for(compression, transport)
     source.tensors, source.partial = named, isinstance(tensors, Mapping)
     try:
+        elastic.follow(engine)
         outcome = engine.finish()
     finally:
         source.tensors = {}

@@ -7,7 +7,6 @@ the optimizer that called it, hands Horovod an empty placeholder, and reroutes t
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from gradcomp import transports
 from gradcomp.engine import gather_json
+from gradcomp.integrations import elastic
 from gradcomp.integrations.loss_scale import scaler_step_in_progress
 from gradcomp.integrations.session import Closure, Session
 from gradcomp.methods import Method
@@ -102,6 +102,10 @@ class _Binding:
 
         return Compressed
 
+    def _reset(self) -> None:
+        self._placeholders_settled = False  # a new worker has some of its own
+        self.session.reset()
+
     def _ready(self, parameter: Tensor) -> tuple[object, None]:
         self.session.ready(parameter)
         return _OURS, None
@@ -126,6 +130,7 @@ class _Binding:
 
     def synchronize(self) -> None:
         optimizer = self._optimizer
+        elastic.follow(self.session.engine, self._reset)
         handles, optimizer._handles = optimizer._handles, {}
         if not self._placeholders_settled:
             self._placeholders_settled = True
@@ -239,5 +244,3 @@ def _check(optimizer: Any) -> None:
         )
     if optimizer.op not in (hvd.Average, hvd.Sum):
         raise ValueError("gradcomp needs op=hvd.Average or op=hvd.Sum")
-    if os.environ.get("HOROVOD_ELASTIC") == "1":
-        raise RuntimeError("gradcomp does not support elastic Horovod")

@@ -50,6 +50,17 @@ class Results:
             return False
         return not self._marks or any(not n or not _is_clear(p) for p, n in left.items())
 
+    def are_gone(self) -> bool:
+        return bool(self._marks) and all(parameter.grad is None for parameter in self._marks)
+
+    def release(self) -> list[Tensor]:
+        """The parameters whose results are untouched, which the caller is about to take out."""
+        untouched = {p for p, mark in self._marks.items() if mark.writes_since(p.grad) == 0}
+        self._stateful = [p for p in self._stateful if p not in untouched]
+        if self._witness in untouched:
+            self._witness = None
+        return list(untouched)
+
     def reused(self, passes: Mapping[Tensor, int]) -> Tensor | None:
         """A parameter whose stateful result is still part of its gradient, after `passes`."""
         if self._witness is not None and self._witness in passes:

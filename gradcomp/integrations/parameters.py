@@ -1,7 +1,7 @@
 """An optimizer's parameters, as a source of gradients."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,8 +23,9 @@ class Parameters:
         scale: LossScale,
         is_sgd: bool,
         sums: bool,
+        only: Callable[[Tensor], bool] | None,
     ) -> None:
-        self.sums = sums
+        self.sums, self._only = sums, only
         self.outdated = False  # set when a bucket has left with a gradient that changed afterwards
         self.assumed_scale: float | None = None  # the loss scale that the last exchange took out
         self._optimizer, self._given_names = optimizer, names
@@ -34,6 +35,10 @@ class Parameters:
     def slots(self) -> list[Slot]:
         self._list()
         return [Slot.of(name, parameter) for name, parameter in self.by_name.items()]
+
+    def listed(self) -> list[Tensor]:
+        """Those that the next exchange will cover, even if it has to shake hands first."""
+        return [parameter for group in self._groups() for parameter in group]
 
     def frozen(self) -> Collection[str]:
         return [name for name, p in self.by_name.items() if not p.requires_grad and p.grad is None]
@@ -72,10 +77,16 @@ class Parameters:
             for j, parameter in enumerate(group["params"]):
                 if parameter.dtype not in DTYPES and not parameter.requires_grad:
                     continue  # such as quantized base weights
+                if self._only is not None and not self._only(parameter):
+                    continue
                 name = self._given_names.get(parameter, f"param_groups.{i}.{j}")
                 self._group_of[self.name_of.setdefault(parameter, name)] = i
         self.by_name = {name: parameter for parameter, name in self.name_of.items()}
         self._listed = self._identities()
 
     def _identities(self) -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+        return [list(map(id, group)) for group in self._groups()]
+
+    def _groups(self) -> list[Iterable[Tensor]]:
+        groups = [group["params"] for group in self._optimizer.param_groups]
+        return [filter(self._only, group) for group in groups] if self._only else groups

@@ -13,6 +13,7 @@ from gradcomp.engine import Engine, Outcome
 from gradcomp.integrations import sgd
 from gradcomp.integrations.loss_scale import LossScale
 from gradcomp.integrations.marks import Mark, Results
+from gradcomp.integrations.own_gradients import OwnGradients
 from gradcomp.integrations.parameters import Parameters
 from gradcomp.methods import Method
 from gradcomp.transports import Transport
@@ -21,7 +22,12 @@ Closure = Callable[[], Any]
 
 
 class Session:
-    """What is in `.grad` at `synchronize` is exchanged, and `step` makes that exchange count."""
+    """What is in `.grad` at `synchronize` is exchanged, and `step` makes that exchange count.
+
+    Args:
+        only: Picks the optimizer's parameters that it exchanges.
+        rewinds: Whether it keeps this rank's own gradients, for `rewind`.
+    """
 
     def __init__(
         self,
@@ -30,12 +36,15 @@ class Session:
         optimizer: Optimizer,
         optimizer_class: type[Optimizer],
         names: Mapping[Tensor, str],
-        sums: bool,
+        sums: bool = False,
+        only: Callable[[Tensor], bool] | None = None,
+        rewinds: bool = False,
     ) -> None:
         self._is_sgd, self._stepper = sgd.is_sgd(optimizer_class), sgd.MomentumStepper(optimizer)
         self._scale = LossScale(method.scaler, optimizer)
-        self.parameters = Parameters(optimizer, names, self._scale, self._is_sgd, sums)
-        self._engine = Engine(method, self.parameters, transport)
+        self.parameters = Parameters(optimizer, names, self._scale, self._is_sgd, sums, only)
+        self.engine = Engine(method, self.parameters, transport)
+        self._own = OwnGradients() if rewinds else None
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._sends_early = True
         self._finished: dict[Tensor, Mark] = {}  # gradients as backward left them
@@ -43,6 +52,12 @@ class Session:
         self._outcome: Outcome | None = None
         self._exchanged_unscaled = False
         self._exchanged_twice: str | None = None
+        self._hidden: dict[Tensor, Tensor] = {}  # gradients that SGD must not see in this step
+
+    @property
+    def is_exchanged(self) -> bool:
+        """Whether an exchange awaits its step."""
+        return self._outcome is not None
 
     def ready(self, parameter: Tensor) -> None:
         """Backward has finished this parameter's gradient."""
@@ -53,7 +68,7 @@ class Session:
             self._outcome = None
             self._finished.setdefault(parameter, Mark.of(parameter.grad))
             if self._sends_early:
-                self._engine.ready(name)
+                self.engine.ready(name)
 
     def synchronize(self, passes: Mapping[Tensor, int]) -> None:
         """Completes the exchange, given how many backward passes each parameter has seen since the
@@ -75,11 +90,43 @@ class Session:
         self._sends_early, self._finished = not edited, {}
         self._forget()
 
-        self._outcome = outcome = self._engine.finish()
+        if self._own is not None:
+            self._own.keep(parameters.listed())
+        self._outcome = outcome = self.engine.finish()
         for name, result in outcome.replaced.items():
             parameters.by_name[name].grad = _like(parameters.by_name[name], result)
-        stateful = {parameters.by_name[name] for name in self._engine.stateful()}
+        stateful = {parameters.by_name[name] for name in self.engine.stateful()}
         self._results = Results(parameters.name_of, stateful)
+
+    def rewind(self) -> bool:
+        """Call it before a backward. Results that await their step give way to this rank's own
+        gradients, which can be added to and exchanged afresh. Returns whether there were any.
+        """
+        outcome, self._outcome = self._outcome, None
+        untouched = self._results.release() if outcome is not None and outcome.finite else []
+        if self._own is not None:
+            self._own.restore(untouched)
+        return bool(untouched)
+
+    def stand_by(self) -> None:
+        """Takes part in the others' exchange with no gradient. Its engine may commit that."""
+        self.discard()
+        held = {parameter: parameter.grad for parameter in self.parameters.listed()}
+        for parameter in held:
+            parameter.grad = None
+        self.synchronize({})
+        for parameter, gradient in held.items():
+            parameter.grad = gradient
+        self._forget()
+
+    def reset(self) -> None:
+        """Forgets a backward that an error has cut short."""
+        self._finished = {}
+        self.discard()
+
+    def close(self) -> None:
+        self.discard()
+        self.engine.close()
 
     def before_scaler_step(self, scaler: GradScaler) -> None:
         """Call it after `synchronize`, so that every rank's scaler takes the same decision."""
@@ -90,7 +137,7 @@ class Session:
 
     def discard(self) -> None:
         """The last exchange will not be stepped."""
-        self._engine.drop()
+        self.engine.drop()
         self._forget()
 
     def _forget(self) -> None:
@@ -99,50 +146,65 @@ class Session:
 
     def step(self, step: Callable[..., Any], closure: Closure | None) -> Any:
         """Runs the optimizer's own `step`. A closure must leave the gradients synchronized."""
-        hidden: dict[Tensor, Tensor] = {}
+        try:
+            closure = self.begin_step(closure)
+            loss = step(closure) if closure else step()
+        finally:
+            self._show_gradients()
+        self.end_step()
+        return loss
+
+    def begin_step(self, closure: Closure | None) -> Closure | None:
+        """The closure to give the optimizer's step. It may be called again within that step."""
         self._scale.notice_wrapper()
 
         # SGD calls its closure after the user's step hooks, which should see every gradient.
         def evaluate() -> Any:
             loss = closure() if closure else None
-            hidden.update(self._undo_momentum())
+            self._undo_momentum()
             return loss
 
-        try:
-            if closure or self._is_sgd:
-                loss = step(evaluate)
-            else:
-                evaluate()
-                loss = step()
-        finally:
-            for parameter, gradient in hidden.items():
-                parameter.grad = gradient
+        if closure or self._is_sgd:
+            return evaluate
+        evaluate()
+        return None
+
+    def end_step(self) -> None:
+        self._show_gradients()
         if self._outcome is not None:
-            self._engine.commit(self._scale_correction())
+            # Gradients that were cleared before the step have not been used.
+            if not self._results.are_gone():
+                self.engine.commit(self._scale_correction())
             self.discard()
-        return loss
+
+    def _show_gradients(self) -> None:
+        for parameter, gradient in self._hidden.items():
+            parameter.grad = gradient
+        self._hidden = {}
 
     @torch.no_grad()
-    def _undo_momentum(self) -> dict[Tensor, Tensor]:
-        """Makes momentum that is in the gradients count once. Returns those it took from SGD."""
+    def _undo_momentum(self) -> None:
+        """Makes momentum that is in the gradients count once."""
         if self._outcome is None:
-            return {}
+            return
         if self._exchanged_twice is not None:
             raise RuntimeError(
                 f"the gradient of {self._exchanged_twice!r} was synchronized, added to or "
                 "replaced, and synchronized again, which would lose what compression held back; "
-                "to accumulate, set backward_passes_per_step; to replace a result, step under "
-                "skip_synchronize(); to discard one, call the optimizer's zero_grad()"
+                "to accumulate, set backward_passes_per_step, or under DDP clip only before a "
+                "step; to replace a result, step under skip_synchronize(); to discard one, call "
+                "the optimizer's zero_grad()"
             )
         by_name = self.parameters.by_name
         applied = {by_name[name]: rule for name, rule in self._outcome.momentum.items()}
+        self._outcome.momentum = {}
         stepped = self._stepper.step(applied) if self._is_sgd else {}
+        self._hidden.update(stepped)
         for parameter, rule in applied.items():
             if parameter in stepped:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.div_(rule.shrink)
-        return stepped
 
     def _scale_correction(self) -> float:
         """1, unless the exchange assumed a scaler that has turned out to be another's."""

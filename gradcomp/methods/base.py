@@ -56,6 +56,8 @@ class Method(ABC):
         bucket_bytes: Gradient bytes that are encoded and sent together, or None to choose.
     """
 
+    is_exact = False  # whether every result is the plain mean
+
     def __init__(
         self,
         *,
@@ -169,3 +171,10 @@ class Method(ABC):
     def decompress(self, tensor: Tensor, context: None) -> Tensor:
         """Reached only by an optimizer whose gradients are all sparse, which Horovod handles."""
         return tensor
+
+
+def check_method(compression: object) -> None:
+    if not isinstance(compression, Method):
+        raise TypeError(
+            f"compression must be a method, such as gradcomp.DGC(), not {compression!r}"
+        )

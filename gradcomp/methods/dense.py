@@ -9,6 +9,8 @@ from gradcomp.segments import Slot
 class Dense(Method):
     """The exact mean, in buckets: the baseline, with the same statistics as any method."""
 
+    is_exact = True
+
     def route(self, slot: Slot) -> Route:
         return self.exchange
 

@@ -1,11 +1,16 @@
 """What the engine needs of a transport."""
 
+from __future__ import annotations
+
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+_LONGEST_NAP = 1e-3  # seconds
 
 
 class Handle(Protocol):
@@ -59,6 +64,20 @@ class Transport(ABC):
     ) -> Handle:
         """Sends each rank its `sent` bytes, and gives the `received` ones end to end."""
 
+    def private(self) -> Transport:
+        """The same ranks, with an order of collectives that is independent of this transport's.
+
+        All ranks call it together. One that matches collectives by tag needs nothing new.
+        """
+        return self
+
     def allreduce_bytes(self, payload: Tensor) -> int:
         """The size in which `allreduce` carries `payload`."""
         return payload.nbytes
+
+
+def nap_until(done: Callable[[], bool]) -> None:
+    """Spinning would take a core from the threads that do the work."""
+    start = time.perf_counter()
+    while not done():
+        time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcomp.transports.base import Handle, Transport
+from gradcomp.transports.base import Handle, Transport, nap_until
 
 _MAX_COUNT = 2**31 - 1  # Horovod hands counts to MPI as C ints
-_LONGEST_NAP = 1e-3  # seconds
 # The transports in use for allreduces. By id, since those of the same ranks compare equal.
 _summing: weakref.WeakValueDictionary[int, Horovod] = weakref.WeakValueDictionary()
 
@@ -53,6 +51,9 @@ class Horovod(Transport):
     @property
     def size(self) -> int:
         return int(self._set.size())
+
+    def private(self) -> Transport:
+        return Horovod(self._set)
 
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         hvd = self._hvd
@@ -131,10 +132,7 @@ class _Operation:
     def wait(self) -> Tensor:
         for operation in self._queue:
             operation._held = False
-        # Horovod's own wait spins, and takes a core from the thread that does the work.
-        start = time.perf_counter()
-        while not self.done():
-            time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
+        nap_until(self.done)  # Horovod's own wait spins
         answer = self._hvd.synchronize(self._handle)
         result: Tensor = answer[0] if isinstance(answer, tuple) else answer  # with its splits
         return result.to(self._dtype)

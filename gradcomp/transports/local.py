@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -82,14 +83,15 @@ class _World:
     def __init__(self, size: int) -> None:
         self.size = size
         self.changed = threading.Condition()
-        self.issued: Counter[int] = Counter()  # by rank
-        self.open: dict[int, _Meeting] = {}  # by position in the order
+        self.channels: Counter[int] = Counter()  # the private ones that each rank has made
+        self.open: dict[tuple[int, int], _Meeting] = {}  # by channel and position in its order
         self.left: set[int] = set()
 
 
 class _Thread(Transport):
-    def __init__(self, world: _World, rank: int) -> None:
+    def __init__(self, world: _World, rank: int, channel: int = 0) -> None:
         self._world, self._rank = world, rank
+        self._positions = zip(itertools.repeat(channel), itertools.count())
 
     @property
     def rank(self) -> int:
@@ -98,6 +100,11 @@ class _Thread(Transport):
     @property
     def size(self) -> int:
         return self._world.size
+
+    def private(self) -> Transport:
+        with self._world.changed:
+            self._world.channels[self._rank] += 1
+            return _Thread(self._world, self._rank, self._world.channels[self._rank])
 
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         return self._join(
@@ -120,8 +127,7 @@ class _Thread(Transport):
         world = self._world
         _settled(payload[0] if isinstance(payload, tuple) else payload)
         with world.changed:
-            position = world.issued[self._rank]
-            world.issued[self._rank] += 1
+            position = next(self._positions)
             meeting = world.open.setdefault(position, _Meeting(tag))
             if meeting.tag != tag:
                 raise RuntimeError(f"rank {self._rank} issued {tag}, and another {meeting.tag}")

@@ -1,0 +1,109 @@
+"""Hooks on parameters and optimizers, for frameworks that do not call a `Session` themselves."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from gradcomp.integrations.session import Closure, Session
+
+
+class GradientHooks:
+    """Calls bound methods around each addition to a `.grad`, for as long as it is kept."""
+
+    def __init__(
+        self, after: Callable[[Tensor], None], before: Callable[[], None] | None = None
+    ) -> None:
+        self._after = _weakly(after)
+        self._before = before and _weakly(before)
+        self._nodes: dict[Tensor, Any] = {}  # autograd keeps a parameter's node only if we do
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, remove_all, self._handles)
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        """Call it again for those that have become trainable since."""
+        for parameter in parameters:
+            if parameter.requires_grad and parameter not in self._nodes:
+                self._nodes[parameter] = None
+                self._handles.append(parameter.register_post_accumulate_grad_hook(self._after))
+                if (before := self._before) is not None:
+                    # The tensor's own hooks also fire in autograd.grad, which adds nothing.
+                    with torch.enable_grad():
+                        node = torch.autograd.graph.get_gradient_edge(parameter).node
+                    self._nodes[parameter] = node
+                    self._handles.append(node.register_prehook(lambda _: before()))
+
+
+def follow_steps(
+    optimizer: Optimizer, session: Session, synchronize: Callable[[], None]
+) -> list[RemovableHandle]:
+    """Makes each `optimizer.step` a step of `session`, however it is reached.
+
+    `synchronize` is a bound method, which is called once the step's gradients are complete.
+    """
+    complete = _weakly(synchronize)
+
+    def before(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        positional = len(args) > 1 and "closure" not in kwargs  # the first is the optimizer
+        given = args[1] if positional else kwargs.get("closure")
+
+        def completing() -> Any:
+            loss = given()  # type: ignore[misc]
+            complete()
+            return loss
+
+        if not callable(given):
+            complete()
+        closure: Closure | None = session.begin_step(completing if callable(given) else None)
+        if closure is None:
+            return None
+        if positional:
+            return (args[0], closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure}
+
+    return [
+        optimizer.register_step_pre_hook(before),
+        optimizer.register_step_post_hook(lambda *_: session.end_step()),
+    ]
+
+
+def innermost(optimizer: Any) -> Optimizer:
+    """The optimizer that does the work, inside any wrappers that have the same parameters."""
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"expected a torch optimizer, not {optimizer!r}")
+    for inner in vars(optimizer).values():
+        if (
+            inner is not optimizer
+            and hasattr(type(inner), "step")
+            and _identities(inner) == _identities(optimizer)
+        ):
+            return innermost(inner)
+    if not isinstance(optimizer, Optimizer) or "_optimizer_step_pre_hooks" not in vars(optimizer):
+        raise TypeError(
+            f"{type(optimizer).__name__} has no step hooks; pass the torch optimizer inside it"
+        )
+    return optimizer
+
+
+def remove_all(handles: Iterable[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def _identities(optimizer: Any) -> set[int]:
+    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    reference = weakref.WeakMethod(method)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def call(*arguments: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(*arguments)
+
+    return call  # type: ignore[no-any-return]

@@ -1,0 +1,139 @@
+"""`DistributedOptimizer`, for ranks that have neither Horovod's optimizer nor DDP."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradcomp.integrations import hooks, parallel_models
+from gradcomp.integrations.broadcast import broadcast_parameters
+from gradcomp.integrations.loss_scale import scaler_step_in_progress
+from gradcomp.integrations.session import Closure, Session
+from gradcomp.methods import Method, arguments
+from gradcomp.methods.base import check_method
+from gradcomp.transports import Transport
+from gradcomp.transports.detect import chosen
+from gradcomp.transports.launcher import is_elastic_horovod
+
+
+class DistributedOptimizer(Optimizer):
+    """Averages gradients over the ranks before each step. All ranks must make it together.
+
+    It starts by copying rank 0's parameters to the others.
+
+    Args:
+        optimizer: Any torch optimizer. Its state and parameter groups are this one's.
+        compression: A method, such as `gradcomp.DGC()`.
+        transport: By default whichever of Horovod, torch.distributed and MPI is running.
+        named_parameters: `model.named_parameters()`, for `PerLayer`, statistics and errors.
+        backward_passes_per_step: In which pass buckets start to leave. Any number of passes gives
+            the right result, but a wrong one here loses the overlap with backward.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        compression: Method,
+        transport: Transport | None = None,
+        *,
+        named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+        backward_passes_per_step: int = 1,
+    ) -> None:
+        check_method(compression)
+        self._full = arguments.count("backward_passes_per_step", backward_passes_per_step, least=1)
+        if is_elastic_horovod():
+            raise RuntimeError("under elastic Horovod, use hvd.DistributedOptimizer")
+        inner, transport = hooks.innermost(optimizer), chosen(transport)
+        parallel_models.check_not_averaged(optimizer, inner)
+        self.optimizer, self._inner = optimizer, inner
+        self._passes: Counter[Tensor] = Counter()
+        self._synchronizes = True
+        names = _names(named_parameters or ())
+        self._session = session = Session(compression, transport, self, type(inner), names)
+        try:
+            broadcast_parameters(session.parameters.by_name, transport=transport)
+        except ValueError:
+            session.close()
+            raise
+        self._hooks = hooks.GradientHooks(self._count)
+        self._hooks.watch(session.parameters.name_of)
+        hooks.follow_steps(inner, session, self._synchronize_for_step)
+
+    def synchronize(self) -> None:
+        """Puts the mean in `.grad` now, as clipping needs. `step` does not exchange it again."""
+        passes, self._passes = self._passes, Counter()
+        self._session.synchronize(passes)
+        self._hooks.watch(self._session.parameters.name_of)
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """For a step after `synchronize` whose results were replaced by other tensors."""
+        self._synchronizes = False
+        try:
+            yield
+        finally:
+            self._synchronizes = True
+
+    def step(self, closure: Closure | None = None, **options: Any) -> Any:
+        if closure is not None:
+            return self.optimizer.step(closure, **options)
+        self._synchronize_for_step()  # before any wrapper or hook can look at a gradient
+        with self.skip_synchronize() if self._synchronizes else contextlib.nullcontext():
+            return self.optimizer.step(**options)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._passes.clear()
+        self._session.discard()
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def __getattr__(self, name: str) -> Any:
+        if "optimizer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.optimizer if hasattr(self.optimizer, name) else self._inner, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a DistributedOptimizer holds connections; save its state_dict() instead")
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler.step asks this before it looks at any gradient. Were they still this rank's
+        # own, one rank could skip the step and leave the others waiting.
+        if call := scaler_step_in_progress():
+            self._synchronize_for_step()
+            self._session.before_scaler_step(call.scaler)
+        return False
+
+    def _count(self, parameter: Tensor) -> None:
+        self._passes[parameter] += 1
+        if self._passes[parameter] >= self._full:
+            self._session.ready(parameter)
+
+    def _synchronize_for_step(self) -> None:
+        if self._synchronizes or self._passes:
+            self.synchronize()
+
+
+def _names(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
+    names: dict[Tensor, str] = {}
+    for pair in named_parameters:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError("named_parameters takes pairs, as from model.named_parameters()")
+        names.setdefault(pair[1], pair[0])
+    for name, count in Counter(names.values()).most_common(1):
+        if count > 1:
+            raise ValueError(f"named_parameters has {count} tensors named {name!r}")
+    return names

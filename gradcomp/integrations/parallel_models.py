@@ -1,0 +1,43 @@
+"""Refuses models whose gradients something else exchanges, uncompressed."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+
+def check_not_sharded(parameters: Iterable[Tensor]) -> None:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if any(isinstance(p, dtensor) or getattr(p, "_fsdp_flattened", False) for p in parameters):
+        raise TypeError(
+            "gradcomp cannot compress a model that FSDP or DTensor has sharded, since those "
+            "exchange its gradients themselves; use DistributedDataParallel"
+        )
+
+
+def check_not_averaged(given: Any, inner: Optimizer) -> None:
+    if hasattr(given, "skip_synchronize") or hasattr(inner, "skip_synchronize"):
+        raise TypeError("this optimizer is distributed already; give compression= to that one")
+    parameters = {p for group in inner.param_groups for p in group["params"]}
+    check_not_sharded(parameters)
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    # A parameter does not know its DDP model, but each model refers to its class.
+    classes: Any = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
+    for collect_garbage in (False, True):
+        if collect_garbage:
+            gc.collect()
+        if not any(
+            issubclass(type(model), classes) and not parameters.isdisjoint(model.parameters())
+            for model in gc.get_referrers(*classes)
+        ):
+            return
+    raise TypeError(
+        "DistributedDataParallel averages these parameters already; "
+        "call gradcomp.register_ddp_hook(model, optimizer, compression) instead"
+    )

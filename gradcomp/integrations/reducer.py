@@ -1,0 +1,150 @@
+"""Takes the place of a DDP model's reducer. All use of DDP's private names is here.
+
+A communication hook would leave DDP copying every gradient into its buckets and back, and would
+see neither unused parameters nor accumulation. So the reducer goes, along with its buckets. DDP
+still decides which backward passes are averaged, and still synchronizes buffers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import distributed
+from torch.nn.parallel.distributed import DistributedDataParallel
+
+from gradcomp.integrations.hooks import remove_all
+
+_PRIVATE_NAMES = (
+    "_accum_grad_hooks",
+    "_comm_hooks",
+    "_check_global_requires_backward_grad_sync",
+    "_match_all_reduce_for_bwd_pass",
+    "_match_unused_params_allreduce",
+    "_remove_autograd_hooks",
+    "_sync_final_model",
+    "_use_python_reducer",
+)
+
+
+class Listener(Protocol):
+    def arm(self) -> None:
+        """The next backward is to be averaged."""
+
+    def begin_backward(self) -> None:
+        """A backward has reached an output whose forward called `arm`."""
+
+    def stand_by(self) -> None:
+        """This rank has joined, and the others are about to average."""
+
+    def compare_steps(self, active: bool) -> None:
+        """Called on all ranks when a join ends."""
+
+
+class StandIn:
+    """What DDP and Lightning call on a reducer."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.in_join = False
+        self.counts_joined_ranks = True  # in the divisor of the mean
+
+    def prepare_for_backward(self, _: object) -> None:
+        self.listener.arm()
+
+    def _set_forward_pass_work_handle(self, _: object, divide_by_initial_size: bool) -> None:
+        self.counts_joined_ranks = divide_by_initial_size
+
+    def _nothing(self) -> None:
+        pass
+
+    prepare_for_forward = _rebuild_buckets = _push_all_rebuilt_params = _nothing
+    _delay_all_reduce = _set_static_graph = _check_reducer_finalized = _nothing
+
+
+class _Logger:
+    """DDP's own would keep the reducer alive."""
+
+    def __init__(self, data: object) -> None:
+        self._get_ddp_logging_data = lambda: data
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_: None
+
+
+def stand_in_of(ddp: Any) -> StandIn | None:
+    """None for a copy of a compressed model too, which has made a reducer of its own."""
+    return ddp.reducer if isinstance(getattr(ddp, "reducer", None), StandIn) else None
+
+
+def replace_reducer(ddp: Any, listener: Listener) -> StandIn:
+    if missing := [name for name in (*_PRIVATE_NAMES, "reducer") if not hasattr(ddp, name)]:
+        raise RuntimeError(
+            f"gradcomp does not know this DistributedDataParallel of torch {torch.__version__}, "
+            f"which lacks {', '.join(missing)}"
+        )
+    if ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"):
+        raise ValueError("this model has a communication hook already; gradcomp takes its place")
+    ddp._remove_autograd_hooks()
+    remove_all(ddp._accum_grad_hooks)
+    ddp._use_python_reducer = False
+    ddp.reducer = stand_in = StandIn(listener)
+    ddp.logger = _Logger(ddp.logger._get_ddp_logging_data())
+    # Plain functions, so that the model can still be copied and pickled.
+    ddp.register_forward_hook(_watch_outputs)
+    for function in (
+        _match_all_reduce_for_bwd_pass,
+        _match_unused_params_allreduce,
+        _check_global_requires_backward_grad_sync,
+        _sync_final_model,
+    ):
+        setattr(ddp, function.__name__, functools.partial(function, ddp))
+    return stand_in
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _watch_outputs(ddp: DistributedDataParallel, _: object, output: object) -> None:
+    """A parameter's hook may run in a checkpoint's inner backward, which ends too soon."""
+    if (stand_in := stand_in_of(ddp)) and ddp.require_backward_grad_sync:
+        torch.compiler.disable(_hook_outputs)(stand_in.listener, output)
+
+
+def _hook_outputs(listener: Listener, output: object) -> None:
+    tensor: Tensor
+    for tensor in distributed._find_tensors(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(torch.compiler.disable(lambda _: listener.begin_backward()))
+
+
+# What `join` calls on the model.
+
+
+def _check_global_requires_backward_grad_sync(ddp: Any, is_joined_rank: bool) -> Any:
+    if stand_in := stand_in_of(ddp):
+        stand_in.in_join = True
+    return type(ddp)._check_global_requires_backward_grad_sync(ddp, is_joined_rank)
+
+
+def _match_all_reduce_for_bwd_pass(ddp: Any) -> None:
+    if stand_in := stand_in_of(ddp):
+        stand_in.listener.stand_by()
+    else:
+        type(ddp)._match_all_reduce_for_bwd_pass(ddp)
+
+
+def _match_unused_params_allreduce(ddp: Any) -> None:
+    if not stand_in_of(ddp):
+        type(ddp)._match_unused_params_allreduce(ddp)
+
+
+def _sync_final_model(ddp: Any, is_last_joiner: bool) -> None:
+    if stand_in := stand_in_of(ddp):
+        stand_in.listener.compare_steps(active=False)
+        stand_in.in_join = False
+    type(ddp)._sync_final_model(ddp, is_last_joiner)

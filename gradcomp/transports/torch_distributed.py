@@ -1,0 +1,125 @@
+"""Collectives on torch.distributed's Gloo and NCCL backends."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradcomp.transports.base import Handle, Transport
+from gradcomp.transports.staging import on_host
+
+_shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
+
+
+class TorchDistributed(Transport):
+    """The ranks of a process group; by default all of them. Call `init_process_group` first.
+
+    CUDA tensors travel by NCCL if the group has it. All else travels by Gloo.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "call torch.distributed.init_process_group() before using it as a transport"
+            )
+        if group is dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"rank {dist.get_rank()} is not in this process group")
+        self._group: Any = dist.group.WORLD if group is None else group
+        if not isinstance(self._group, dist.ProcessGroup):
+            raise TypeError(f"group must be a torch.distributed process group, not {group!r}")
+        self._ranks = tuple(dist.get_process_group_ranks(self._group))
+        self._own: _Backends | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchDistributed) and self._group is other._group
+
+    def __hash__(self) -> int:
+        return hash(self._ranks)
+
+    @property
+    def rank(self) -> int:
+        return int(self._group.rank())
+
+    @property
+    def size(self) -> int:
+        return len(self._ranks)
+
+    def private(self) -> Transport:
+        other = TorchDistributed(self._group)
+        other._own = _Backends(self._group)
+        return other
+
+    def allreduce(self, payload: Tensor, tag: str) -> Handle:
+        backend, carried = self._carrier(payload)
+        return _Work(backend.allreduce([carried]), carried, payload.device)
+
+    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
+        if min(sizes) < max(sizes):  # Gloo gathers only equal parts
+            return self.alltoall(payload.repeat(self.size), [len(payload)] * self.size, sizes, tag)
+        backend, carried = self._carrier(payload)
+        gathered = carried.new_empty(sum(sizes))
+        return _Work(backend._allgather_base(gathered, carried), gathered, payload.device)
+
+    def alltoall(
+        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
+    ) -> Handle:
+        backend, carried = self._carrier(payload)
+        parts = carried.new_empty(sum(received))
+        work = backend.alltoall_base(
+            parts, carried, list(received), list(sent), dist.AllToAllOptions()
+        )
+        return _Work(work, parts, payload.device)
+
+    def _carrier(self, payload: Tensor) -> tuple[Any, Tensor]:
+        """The backend for a payload, and the payload where that backend needs it."""
+        if self._own is None and self._group not in _shared:
+            _shared[self._group] = _Backends(self._group)
+        backends = self._own or _shared[self._group]
+        if payload.is_cuda and backends.nccl is not None:
+            return backends.nccl, payload
+        return backends.gloo, on_host(payload)
+
+
+class _Backends:
+    """New connections between a group's ranks.
+
+    Unlike `new_group`, this needs no rank outside the group, and is freed with its last user.
+    """
+
+    def __init__(self, group: Any) -> None:
+        rank, size = group.rank(), group.size()
+        c10d: Any = dist.distributed_c10d
+        store = c10d.PrefixStore("gradcomp", c10d._get_process_group_store(group))
+        number = store.add(f"made by {rank}", 1)
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        timeout = getattr(options, "_timeout", c10d.default_pg_timeout)
+
+        def connect(backend: Any) -> Any:
+            own = c10d.PrefixStore(f"{backend.__name__} {number}", store)
+            return backend(own, rank, size, timeout)
+
+        self.gloo = connect(c10d.ProcessGroupGloo)
+        self.nccl = None
+        if "nccl" in dist.get_backend_config(group):
+            self.nccl = connect(c10d.ProcessGroupNCCL)
+
+
+@dataclass(frozen=True)
+class _Work:
+    work: Any
+    result: Tensor
+    device: torch.device
+
+    def done(self) -> bool:
+        # For NCCL only the stream waits. Its collectives then start at the same point on all ranks.
+        return self.result.is_cuda or bool(self.work.is_completed())
+
+    def wait(self) -> Tensor:
+        self.work.wait()
+        return self.result.to(self.device, non_blocking=True)
