@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.launch import LAUNCHERS, ROOT, elastic_launcher, run
+
 DIGITS = ROOT / "examples" / "digits.py"
 # A block that begins with an import is a whole program.
 PROGRAMS = [
@@ -58,3 +59,16 @@ def test_digits_learns_as_well_with_far_fewer_bytes():
         assert 0 < dgc < dense / 4
         dense, dgc = table[f"{kind} a step, after the ramp"]
         assert 0 < dgc < dense / 100
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/with_*.py")), ids=lambda p: p.stem)
+def test_each_way_in_learns_with_fewer_bytes(script, tmp_path):
+    launcher = {
+        "with_mpi": [*LAUNCHERS["mpirun"], 2],
+        "with_lightning": [],
+        "with_elastic_horovod": [*elastic_launcher(tmp_path, "localhost:2\n"), "-np", 2],
+    }.get(script.stem, [*LAUNCHERS["torchrun"], 2])
+    status, output = run([*launcher, sys.executable, script], timeout=200, cwd=tmp_path)
+    assert status == 0, output
+    accuracy, ratio = re.search(r"accuracy ([\d.]+)%, with (\d+) times", output).groups()
+    assert float(accuracy) > 85 and int(ratio) > 8

@@ -14,6 +14,7 @@ class Source(Protocol):
     """Where gradients come from."""
 
     sums: bool  # whether the user wants the ranks' sum, not their mean
+    gain: float  # multiplies the gradients as they are read
     partial: bool  # whether a step may hold only some of the tensors that have state
     gradual: bool  # whether gradients are announced one by one, during backward
 

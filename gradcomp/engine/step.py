@@ -127,4 +127,5 @@ class Step:
             scratch=functools.partial(self._plan.scratch.take, layout.device),
             loss_scale=self._loss_scale,
             optimizer_momentum=functools.partial(source.momentum, layout.names),
+            gain=source.gain,
         )

@@ -54,6 +54,7 @@ class _Tensors:
     """The source for one call after another."""
 
     sums = False
+    gain = 1.0
     partial = False
     gradual = False
 

@@ -118,9 +118,9 @@ class _Model:
         self._rest: Session | None = None  # for the parameters that no member has
         self._claimed: set[Tensor] = set()
         self._passes: Counter[Tensor] = Counter()
+        self._arrived: set[Tensor] = set()  # in the backward that is being averaged
         self._armed = self._queued = self._begun = False
         self._rewound = False  # whether a backward has added to results that awaited their step
-        self._active = self.transport.size  # the ranks that have not joined
         self._hooks = hooks.GradientHooks(self._count, self._rewind)
         self._hooks.watch(self.names)
         _models[next(_serials)] = self
@@ -163,9 +163,6 @@ class _Model:
             session.synchronize(
                 {p: n for p, n in passes.items() if p in session.parameters.name_of}
             )
-        if self._active < self.transport.size and not self._stand_in.counts_joined_ranks:
-            for gradient in (p.grad for p in self.names if p.grad is not None):
-                gradient.detach().mul_(self.transport.size / self._active)
 
     def stand_by(self) -> None:
         self._cover_the_rest()
@@ -178,7 +175,9 @@ class _Model:
         engines = [member.session.engine for member in self.members]
         ranks = gather_json(self.transport, [active, *(engine.steps for engine in engines)])
         actives, *steps = zip(*ranks)
-        self._active = sum(actives)
+        divisor = len(ranks) if self._stand_in.counts_joined_ranks else sum(actives) or len(ranks)
+        for session in self._sessions():
+            session.parameters.gain = len(ranks) / divisor
         for engine, counts in zip(engines, steps):
             if engine.steps < max(counts):
                 engine.commit()
@@ -194,12 +193,18 @@ class _Model:
             if self._armed:
                 self.begin_backward()
                 self._begin()
+                self._arrived.add(parameter)
                 for session in self._sessions():
                     session.ready(parameter)
+                if reducer.drops_callbacks() and self._has_every_gradient():
+                    self.end_backward()
+
+    def _has_every_gradient(self) -> bool:
+        return all(p in self._arrived for p in self.names if p.requires_grad)
 
     def _begin(self) -> None:
         if not self._begun:
-            self._begun, self._active = True, self.transport.size
+            self._begun, self._arrived = True, set()
             self._cover_the_rest()
             if self._stand_in.in_join:
                 self.compare_steps(active=True)

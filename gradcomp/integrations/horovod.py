@@ -20,9 +20,11 @@ from torch import Tensor
 from gradcomp import transports
 from gradcomp.engine import gather_json
 from gradcomp.integrations import elastic
+from gradcomp.integrations.broadcast import broadcast_parameters
 from gradcomp.integrations.loss_scale import scaler_step_in_progress
 from gradcomp.integrations.session import Closure, Session
 from gradcomp.methods import Method
+from gradcomp.transports.launcher import is_elastic_horovod
 
 _KNOWN_VERSION = "0.28."
 _PRIVATE_NAMES = (
@@ -135,6 +137,10 @@ class _Binding:
         if not self._placeholders_settled:
             self._placeholders_settled = True
             _settle_placeholders(optimizer, handles)
+            if is_elastic_horovod():
+                # Horovod syncs a new worker's weights, and then lets a dummy step decay them.
+                parameters, transport = self.session.parameters, self.session.engine.transport
+                broadcast_parameters(parameters.by_name, transport=transport)
         delays, full = optimizer._allreduce_delay, optimizer.backward_passes_per_step
         passes = {parameter: full - delay for parameter, delay in delays.items() if delay != full}
         delays.update(dict.fromkeys(passes, full))

@@ -60,6 +60,7 @@ class DistributedOptimizer(Optimizer):
         except ValueError:
             session.close()
             raise
+        vars(inner)["_gradcomp"] = self.synchronize  # keeps this alive, if only `inner` is kept
         self._hooks = hooks.GradientHooks(self._count)
         self._hooks.watch(session.parameters.name_of)
         hooks.follow_steps(inner, session, self._synchronize_for_step)

@@ -1,4 +1,4 @@
-"""Refuses models whose gradients something else exchanges, uncompressed."""
+"""Finds out whether something else exchanges a model's gradients."""
 
 import gc
 import sys
@@ -21,23 +21,23 @@ def check_not_sharded(parameters: Iterable[Tensor]) -> None:
 
 
 def check_not_averaged(given: Any, inner: Optimizer) -> None:
-    if hasattr(given, "skip_synchronize") or hasattr(inner, "skip_synchronize"):
+    if hasattr(given, "skip_synchronize") or hasattr(inner, "_gradcomp"):
         raise TypeError("this optimizer is distributed already; give compression= to that one")
     parameters = {p for group in inner.param_groups for p in group["params"]}
     check_not_sharded(parameters)
+    if ddp_models_with(parameters):
+        gc.collect()  # one that is garbage by now does not count
+        if ddp_models_with(parameters):
+            raise TypeError(
+                "DistributedDataParallel averages these parameters already; "
+                "call gradcomp.register_ddp_hook(model, optimizer, compression) instead"
+            )
+
+
+def ddp_models_with(parameters: set[Tensor]) -> list[DistributedDataParallel]:
+    """A parameter does not know its DDP model, but each model refers to its class."""
     if not (dist.is_available() and dist.is_initialized()):
-        return
-    # A parameter does not know its DDP model, but each model refers to its class.
+        return []
     classes: Any = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
-    for collect_garbage in (False, True):
-        if collect_garbage:
-            gc.collect()
-        if not any(
-            issubclass(type(model), classes) and not parameters.isdisjoint(model.parameters())
-            for model in gc.get_referrers(*classes)
-        ):
-            return
-    raise TypeError(
-        "DistributedDataParallel averages these parameters already; "
-        "call gradcomp.register_ddp_hook(model, optimizer, compression) instead"
-    )
+    models = (each for each in gc.get_referrers(*classes) if issubclass(type(each), classes))
+    return [model for model in models if not parameters.isdisjoint(model.parameters())]

@@ -13,6 +13,7 @@ from gradcomp.segments import DTYPES, Slot
 
 
 class Parameters:
+    gain = 1.0
     partial = False
     gradual = True
 

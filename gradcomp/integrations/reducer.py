@@ -8,6 +8,7 @@ still decides which backward passes are averaged, and still synchronizes buffers
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -71,6 +72,9 @@ class _Logger:
     def __init__(self, data: object) -> None:
         self._get_ddp_logging_data = lambda: data
 
+    def _set_comm_hook_name(self, name: str) -> None:
+        raise RuntimeError(f"gradcomp averages this model's gradients, so {name} would not be used")
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *_: None
 
@@ -107,6 +111,12 @@ def replace_reducer(ddp: Any, listener: Listener) -> StandIn:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def drops_callbacks() -> bool:
+    """Whether this backward is compiled autograd's, in which `after_backward` has no effect."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiled, "in_compiled_autograd_region", False))
 
 
 def _watch_outputs(ddp: DistributedDataParallel, _: object, output: object) -> None:

@@ -1,5 +1,6 @@
 """`register_trainer`, for Hugging Face's Trainer, Accelerate and Lightning."""
 
+import gc
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradcomp.integrations.ddp import Registration, parameters_of, register_ddp_hook, unwrap_ddp
+from gradcomp.integrations.parallel_models import ddp_models_with
 from gradcomp.methods import Method
 from gradcomp.methods.base import check_method
 
@@ -108,6 +110,9 @@ def _register_transformers(trainer: Any, attachment: Attachment) -> None:
 def _register_accelerate(accelerator: Any, attachment: Attachment) -> None:
     if not (accelerator._models and accelerator._optimizers):
         raise ValueError("call accelerator.prepare() on the model and the optimizer first")
-    attachment.attach(accelerator._models, accelerator._optimizers, accelerator.num_processes)
+    gc.collect()
+    # It keeps each model as it was before DDP wrapped it.
+    models = [[*ddp_models_with(set(each.parameters())), each][0] for each in accelerator._models]
+    attachment.attach(models, accelerator._optimizers, accelerator.num_processes)
     accelerator.register_save_state_pre_hook(lambda _, __, folder: attachment.save(folder))
     accelerator.register_load_state_pre_hook(lambda _, folder: attachment.load(folder))

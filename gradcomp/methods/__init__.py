@@ -5,6 +5,7 @@ from gradcomp.methods.codec import Codec
 from gradcomp.methods.dense import Dense
 from gradcomp.methods.dgc import DGC
 from gradcomp.methods.halves import BF16, FP16
+from gradcomp.methods.hierarchical import Hierarchical
 from gradcomp.methods.onebit import OneBit
 from gradcomp.methods.per_layer import PerLayer
 from gradcomp.methods.powersgd import PowerSGD
@@ -23,6 +24,7 @@ __all__ = [
     "QSGD",
     "Codec",
     "Dense",
+    "Hierarchical",
     "Method",
     "OneBit",
     "PerLayer",

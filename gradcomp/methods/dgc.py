@@ -83,7 +83,7 @@ class DGC(Sparsifier):
             norm = math.sqrt(squares) / context.loss_scale()
             limit = self.clip_norm * math.sqrt(context.size)
             if limit < norm < math.inf:
-                context.gain = limit / norm
+                context.gain *= limit / norm
 
     def feedback(self, context: Context) -> tuple[ops.Feedback, list[float]]:
         return feedback_for(context, momentum_rules(context, self.momentum, large=True))

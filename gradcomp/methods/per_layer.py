@@ -5,13 +5,13 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
 from gradcomp.methods.base import Method, Options
 from gradcomp.methods.dense import Dense
+from gradcomp.methods.nesting import Apart, check_inner
 from gradcomp.protocol import Context, Exchange, Route
 from gradcomp.segments import Slot
 
@@ -46,10 +46,7 @@ class PerLayer(Method):
         self._patterns = [pattern for pattern, _ in pairs]
         self._methods = [method for _, method in pairs] + [Dense() if default is None else default]
         for method in self._methods:
-            if not isinstance(method, Method):
-                raise TypeError(f"PerLayer takes methods, such as gradcomp.DGC(), not {method!r}")
-            if method.scaler is not None:
-                raise ValueError("give scaler= to PerLayer, and not to the methods inside it")
+            check_inner(self, method)
         self._matched: set[int] = set()
         options.setdefault("min_numel", 0)
         super().__init__(**options)
@@ -81,7 +78,7 @@ class PerLayer(Method):
         return found
 
     def route(self, slot: Slot) -> Route:
-        return _Apart(super().route(slot), self._method_for(slot).route(slot))
+        return Apart(super().route(slot), self._method_for(slot).route(slot))
 
     def exchange(self, context: Context) -> Exchange:
         slot = context.gradients.layout.slots[0]
@@ -103,17 +100,6 @@ class PerLayer(Method):
 
     def _method_for(self, slot: Slot) -> Method:
         return self._methods[self._rule_for(slot)]
-
-
-@dataclass(frozen=True)
-class _Apart:
-    """A route that shares buckets only with those of the same `inner` route."""
-
-    outer: Route
-    inner: Route
-
-    def __call__(self, context: Context) -> Exchange:
-        return self.outer(context)
 
 
 def _checked(rule: object) -> tuple[Pattern, Method]:

@@ -1,78 +1,85 @@
-"""Runs a suite on one Horovod rank, and logs each scenario's result as a line of JSON.
+"""Runs a suite on one rank, and logs each scenario's result as a line of JSON.
 
-horovodrun ... python -m tests.scenarios.launched SUITE FOLDER [PART OF A LABEL]
+LAUNCHER ... python -m tests.scenarios.launched WAY SUITE FOLDER [PART OF A LABEL]
 """
 
 import faulthandler
+import importlib
 import json
-import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
-import horovod.torch as hvd
 import pytest
 import torch
 
 import gradcomp
 from tests.scenarios import training
+from tests.scenarios.collectives import COLLECTIVES
 from tests.scenarios.promises import PROMISES
 from tests.scenarios.world import METHODS, World
 
 SECONDS_A_SCENARIO = 120
 
-
 # Between them these use every kind of round. They also run where a launch is slower.
-OF_EACH_KIND = ["DGC", "PowerSGD", "Threshold-sharded"]
+OF_EACH_KIND = ["DGC", "PowerSGD", "Threshold-sharded", "Hierarchical"]
 
 
-def for_methods(functions, kind, names=METHODS):
+def for_methods(functions, names, prefix=""):
     return {
-        f"{function.__name__}[{name}-{kind.__name__}]": (kind, function, name)
+        f"{prefix}{function.__name__}[{name}]": (function, name)
         for function in functions
         for name in names
         if name not in getattr(function, "exempt", ())
     }
 
 
-def main_suite(names):
-    return {
-        **for_methods([*PROMISES, *training.FOR_EVERY_METHOD], training.OptimizerWorld, names),
-        **for_methods(PROMISES, World, ["OneBit-sharded"]),
-        **{label: (training.OptimizerWorld, f) for label, f in training.SCENARIOS.items()},
-        **for_methods([training.train_and_save], World, names),
-    }
+def way_in(way):
+    """Its `connect()` gives the class of its worlds."""
+    return importlib.import_module(f"tests.scenarios.on_{way}")
 
 
-SUITES = {
-    "all": main_suite(METHODS),
-    "kinds": main_suite(OF_EACH_KIND),
-    "all-resumed": for_methods([training.resume_in_the_middle_of_warm_up], World),
-    "kinds-resumed": for_methods([training.resume_in_the_middle_of_warm_up], World, OF_EACH_KIND),
-    "alone": for_methods([training.one_rank_trains_as_if_alone], World),
-}
+def scenarios(way, suite):
+    """By label: a function of a world, and its other arguments."""
+    names = METHODS if suite.startswith("all") else OF_EACH_KIND
+    if suite == "alone":
+        return for_methods([way_in(way).one_rank_trains_as_if_alone], METHODS)
+    if suite.endswith("resumed"):
+        return for_methods([training.resume_in_the_middle_of_warm_up], names)
+    if suite == "own":
+        return {label: (function,) for label, function in way_in(way).OWN.plain.items()}
+    found = {label: (function,) for label, function in COLLECTIVES.plain.items()}
+    found |= for_methods(PROMISES, names)
+    if suite == "promises":
+        return found
+    found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
+    for registry in way_in(way).REGISTRIES:
+        found |= for_methods(registry.for_every_method, names)
+        found |= {label: (function,) for label, function in registry.plain.items()}
+    return found | for_methods([training.train_and_save], names)
 
 
-def main(suite, folder, only=""):
+def main(way, suite, folder, only=""):
     torch.set_num_threads(1)
-    size = int(os.environ.get("HOROVOD_SIZE") or os.environ["OMPI_COMM_WORLD_SIZE"])
-    outer_ranks = hvd.ProcessSet([0, size - 1])
-    hvd.init(process_sets=[outer_ranks] if size > 2 else [])
-    with Path(folder, f"{suite}-{hvd.rank()}.jsonl").open("w") as log:
-        for label, (kind, function, *arguments) in SUITES[suite].items():
+    if way != "horovod":
+        sys.modules["horovod"] = None  # as if it were not installed
+    kind, transport = way_in(way).connect(), gradcomp.transports.running()
+    with Path(folder, f"{suite}-{transport.rank}.jsonl").open("w") as log:
+        for label, (function, *arguments) in scenarios(way, suite).items():
             if only not in label:
                 continue
             faulthandler.dump_traceback_later(SECONDS_A_SCENARIO, exit=True)
-            world = kind(gradcomp.transports.running())
-            world.folder, world.outer_ranks = Path(folder), outer_ranks
-            world.methods = OF_EACH_KIND if suite == "kinds" else METHODS
-            failure = None
+            world = (World if label.startswith("average_") else kind)(gradcomp.transports.running())
+            world.folder = Path(folder)
+            world.methods = METHODS if suite == "all" else OF_EACH_KIND
+            failure, start = None, time.monotonic()
             try:
                 function(world, *arguments)
             except (Exception, pytest.fail.Exception):
                 failure = traceback.format_exc()
-            print(json.dumps([label, failure]), file=log, flush=True)
-    hvd.barrier()
+            print(json.dumps([label, failure, time.monotonic() - start]), file=log, flush=True)
+    World(transport).gather("no rank leaves before the others")
 
 
 if __name__ == "__main__":

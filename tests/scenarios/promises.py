@@ -64,7 +64,8 @@ def nothing_leaks(world, name):
     given = [world.mean(lambda rank, step=step: noise(SHAPES, rank, step)) for step in range(7)]
     residuals = local_state(method, "residual")
     for i, each in enumerate(zip(*given)):
-        held = world.gather_tensor(residuals[str(i)]).mean(0) if str(i) in residuals else 0
+        holders = slice(None, None, getattr(method, "ranks_per_node", 1))
+        held = world.gather_tensor(residuals[str(i)])[holders].mean(0) if str(i) in residuals else 0
         owned = shard_residuals(method, str(i), sent[i], world.rank, world.size)
         held += world.gather_tensor(owned).sum(0)
         torch.testing.assert_close(sent[i] + held, sum(each), rtol=0, atol=1e-5)
@@ -311,7 +312,7 @@ def collectives_follow_buckets_not_tensors(world, name):
         run(world, exchange, [1], shapes)
         return method.stats().collectives - before
 
-    # Two buckets of one, two or four rounds, and the census.
+    # Two buckets of one, two or four rounds each, and the census.
     rounds = (1,) if name in LOSSLESS else (1, 2, 4)
     assert (
         collectives(1000 if name != "Int8" else 100)

@@ -1,192 +1,66 @@
-"""Ordinary training loops on hvd.DistributedOptimizer, checked against one plain process."""
+"""Ordinary training loops on any way in, checked against one plain process."""
 
 import contextlib
-import copy
 import functools
 import gc
 import random
 import time
 import types
 import weakref
-from unittest import mock
 
-import horovod.torch as hvd
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD
 
 import gradcomp
-from tests.scenarios.two_rounds import TwoRounds
-from tests.scenarios.world import (
-    LOSSLESS,
-    World,
-    assert_same,
-    build,
-    local_state,
-    lossless,
-    noise,
-    takes,
-    through_a_file,
+from tests.scenarios.models import (
+    Dots,
+    Net,
+    Words,
+    assert_close,
+    check,
+    momentum_sgd,
+    own,
+    sparse,
+    train,
+    weights,
 )
+from tests.scenarios.registry import BEFORE_THE_STEP, EVERYWHERE
+from tests.scenarios.two_rounds import TwoRounds
+from tests.scenarios.world import World, assert_same, local_state, lossless, noise, through_a_file
 
-SCENARIOS = {}  # by label, functions of a world
-FOR_EVERY_METHOD = []  # functions of a world and a method's name
-
-
-def scenario(*variants):
-    """Registers the function once for each variant, which is its second argument."""
-
-    def register(function):
-        for variant in variants:
-            SCENARIOS[f"{function.__name__}[{variant}]"] = lambda w, v=variant: function(w, v)
-        if not variants:
-            SCENARIOS[function.__name__] = function
-        return function
-
-    return register
+scenario, every_method = EVERYWHERE.scenario, EVERYWHERE.every_method
 
 
-def every_method(function):
-    FOR_EVERY_METHOD.append(function)
-    return function
-
-
-momentum_sgd = functools.partial(SGD, lr=0.05, momentum=0.9, weight_decay=0.01)
-
-
-class OptimizerWorld(World):
+class TrainingWorld(World):
     """Ranks that exchange through backward and an optimizer."""
 
+    def wrap(self, model, method, make=momentum_sgd, **options):
+        """The optimizer `make(parameters)`, with `method` averaging its gradients."""
+        raise NotImplementedError
+
+    def stepping_after_synchronize(self):
+        return contextlib.nullcontext()
+
+    def load_from_rank_0(self, model, optimizer, saved):
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+
     def link(self, method, like):
-        parameters = [nn.Parameter(torch.zeros_like(tensor)) for tensor in like]
-        named = [(str(i), parameter) for i, parameter in enumerate(parameters)]
-        optimizer = hvd.DistributedOptimizer(momentum_sgd(parameters), named, method)
+        model = Dots(torch.zeros_like(tensor) for tensor in like)
+        optimizer = self.wrap(model, method)
 
         def exchange(gradients):
             optimizer.zero_grad()
-            torch.autograd.backward(parameters, [gradient.clone() for gradient in gradients])
+            model(gradients).backward()
             optimizer.synchronize()
-            results = [parameter.grad.clone() for parameter in parameters]
+            results = [parameter.grad.clone() for parameter in model]
             with optimizer.skip_synchronize():
                 optimizer.step()
             return results
 
         return exchange
-
-
-class Net(nn.Module):
-    """A trunk, and heads of different shapes that a batch may leave out."""
-
-    def __init__(self, dtype=torch.float64):
-        super().__init__()
-        torch.manual_seed(0)
-        self.trunk = nn.Sequential(nn.Linear(12, 30), nn.Tanh(), nn.Linear(30, 20))
-        self.heads = nn.ModuleList(nn.Linear(20, outputs) for outputs in (3, 4, 5))
-        self.to(dtype)
-
-    def forward(self, *seed, heads=(0, 1, 2)):
-        (inputs,) = noise([(4, 12)], *seed, dtype=self.trunk[0].weight.dtype)
-        return self.loss(inputs, heads)
-
-    def loss(self, inputs, heads=(0, 1, 2)):
-        hidden = self.trunk(inputs)
-        return sum((self.heads[head](hidden) - 1).square().mean() for head in heads)
-
-
-def sparse(name, **options):
-    """Settings under which even `Net` is compressed."""
-    density = {"density": 0.05} if takes(name, "density") else {}
-    tau = {"tau": 0.02} if takes(name, "tau") else {}
-    return build(name, **{"min_numel": 50, "bucket_bytes": 2000, **density, **tau, **options})
-
-
-def wrap(model, method, make=momentum_sgd, **options):
-    options.setdefault("named_parameters", model.named_parameters())
-    return hvd.DistributedOptimizer(make(model.parameters()), compression=method, **options)
-
-
-def train(model, optimizer, loss_at, steps=range(5)):
-    for step in steps:
-        optimizer.zero_grad()
-        loss = loss_at(model, step)
-        if torch.is_tensor(loss):
-            loss.backward()
-        optimizer.step()
-    return weights(model)
-
-
-def weights(model):
-    return [parameter.detach().clone() for parameter in model.parameters()]
-
-
-def own(world):
-    return lambda model, step: model(world.rank, step)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-13)
-
-
-def check(world, method, loss_of=None, model=None, make=momentum_sgd, total=None, **options):
-    """Trains on the ranks, and in one process on the mean of their losses. Both must end alike."""
-    loss_of = loss_of or (lambda model, rank, step: model(rank, step))
-    model = model or Net()
-    alone = copy.deepcopy(model)
-
-    def mean_loss(model, step):
-        return sum(loss_of(model, rank, step) for rank in range(world.size)) / (total or world.size)
-
-    expected = train(alone, make(alone.parameters()), mean_loss)
-    optimizer = wrap(model, method, make, **options)
-    actual = train(model, optimizer, lambda model, step: loss_of(model, world.rank, step))
-    assert_close(actual, expected)
-    world.assert_agreed(actual)
-
-
-# Horovod's options.
-
-OPTIONS = {
-    "unnamed": {"named_parameters": None},
-    "groups": {"groups": 3},
-    "predivide": {"gradient_predivide_factor": 4.0},
-    "sum": {"op": hvd.Sum, "total": 1},
-    "sum in groups": {"op": hvd.Sum, "total": 1, "groups": 2},
-}
-
-
-@scenario(*OPTIONS)
-def horovod_options_with_unused_parameters(world, option):
-    def loss_of(model, rank, step):
-        return model(rank, step, heads=[(rank + step) % 3])
-
-    for name in LOSSLESS:
-        check(world, lossless(name, bucket_bytes=2000), loss_of, **OPTIONS[option])
-
-
-@scenario()
-def groups_given_as_lists(world):
-    model = Net()
-    groups = [list(model.heads.parameters()), list(model.trunk[2].parameters())]
-    check(world, lossless("DGC"), model=model, groups=groups)
-
-
-@scenario()
-def a_process_set_trains_apart_from_the_rest(world):
-    members = [0, world.size - 1]
-    process_set = hvd.global_process_set if world.size == 2 else world.outer_ranks
-    model = Net()
-    if process_set.included():
-        pair = World(gradcomp.transports.Horovod(process_set))
-        assert (pair.rank, pair.size) == (members.index(world.rank), 2)
-        check(pair, lossless("DGC"), process_set=process_set)
-    else:
-        alone = Net()
-        optimizer = wrap(model, gradcomp.DGC(), process_set=process_set)
-        expected = train(alone, momentum_sgd(alone.parameters()), own(world))
-        assert_same(train(model, optimizer, own(world)), expected)
-        with pytest.raises(ValueError, match="is not in"):
-            gradcomp.transports.Horovod(process_set)
 
 
 @every_method
@@ -208,84 +82,10 @@ def ten_batches_four_to_a_step(world, name):
     expected = run(alone, momentum_sgd(alone.parameters()), range(world.size))
     for passes in (4, 5):  # with 5, nothing is ever complete before the step
         model = Net()
-        optimizer = wrap(model, lossless(name, bucket_bytes=2000), backward_passes_per_step=passes)
+        optimizer = world.wrap(
+            model, lossless(name, bucket_bytes=2000), backward_passes_per_step=passes
+        )
         assert_close(run(model, optimizer, [world.rank]), expected)
-
-
-@scenario()
-def broadcast_optimizer_state_leaves_residuals_alone(world):
-    def run(broadcast):
-        model, method = Net(), sparse("DGC")
-        optimizer = wrap(model, method, functools.partial(momentum_sgd, weight_decay=0))
-        for step in range(4):
-            if broadcast:
-                hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-            train(model, optimizer, own(world), [step])
-        assert method.stats().steps == 4
-        return weights(model), local_state(method)
-
-    assert_same(run(broadcast=True), run(broadcast=False))
-
-
-@scenario()
-def momentum_buffers_that_arrive_by_broadcast_are_used(world):
-    model = Net()
-    optimizer = wrap(model, sparse("DGC"), functools.partial(momentum_sgd, weight_decay=0))
-    train(model, optimizer, own(world))
-    for state in optimizer.state.values() if world.rank == 0 else ():
-        state["momentum_buffer"] += 1
-    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-    world.assert_agreed(train(model, optimizer, own(world)))
-
-
-@scenario()
-def misuse_of_horovod_is_named(world):
-    with pytest.raises(TypeError, match=r"gradcomp\.average_"):
-        hvd.allreduce(torch.ones(3), compression=gradcomp.DGC())
-    model = Net()
-    with pytest.raises(TypeError, match="takes an instance"):
-        train(model, wrap(model, gradcomp.DGC), own(world))
-    model = Net()
-    optimizer = wrap(model, gradcomp.DGC(), op=hvd.Adasum)
-    with pytest.raises(ValueError, match="Adasum"):
-        train(model, optimizer, own(world))
-    model = Net()
-    optimizer = wrap(model, gradcomp.DGC())
-    with mock.patch("horovod.__version__", "0.99.0"), pytest.raises(RuntimeError, match=r"0\.99"):
-        train(model, optimizer, own(world))
-
-
-@scenario()
-def horovods_own_guards_still_hold(world):
-    model = Net()
-    optimizer = wrap(model, sparse("DGC"))
-    train(model, optimizer, own(world), range(2))
-    optimizer.zero_grad()
-    model(world.rank).backward()
-    with pytest.raises(AssertionError, match="zero_grad"):
-        optimizer.zero_grad()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
-        model(world.rank).backward()
-    optimizer.synchronize()
-
-
-@scenario()
-def another_optimizer_is_left_to_horovod(world):
-    check(world, lossless("DGC"))
-    check(world, hvd.Compression.none)
-
-
-@scenario()
-def buckets_leave_during_backward_and_horovod_sends_no_tensor(world):
-    model, method = Net(), sparse("DGC")
-    optimizer = wrap(model, method)
-    train(model, optimizer, own(world), [0])
-    seen = []
-    model.trunk[0].weight.register_hook(lambda _: seen.append(method.stats().collectives))
-    before = method.stats().collectives
-    with mock.patch("horovod.torch.optimizer.allreduce_async_", side_effect=AssertionError):
-        train(model, optimizer, own(world), [1])
-    assert before < seen[0] < method.stats().collectives
 
 
 # The user's optimizer.
@@ -339,7 +139,7 @@ def schedules_of_rate_and_momentum_are_followed(world):
 
     model, alone = Net(), Net()
     assert_close(
-        run(model, wrap(model, lossless("DGC")), own(world)),
+        run(model, world.wrap(model, lossless("DGC")), own(world)),
         run(alone, momentum_sgd(alone.parameters()), mean_loss),
     )
 
@@ -349,7 +149,7 @@ def momentum_counts_once_wherever_it_is_given(world):
     def run(ours, theirs):
         model = Net()
         make = functools.partial(SGD, lr=0.05, momentum=theirs)
-        return train(model, wrap(model, sparse("DGC", momentum=ours), make), own(world))
+        return train(model, world.wrap(model, sparse("DGC", momentum=ours), make), own(world))
 
     expected = run(None, 0.9)
     assert_same(run(0.9, 0.9), expected)
@@ -360,13 +160,13 @@ def momentum_counts_once_wherever_it_is_given(world):
 
 @scenario()
 def signum_takes_momentum_from_sgd_and_steps_by_the_vote(world):
-    parameter = nn.Parameter(torch.ones(40, dtype=torch.float64))
-    optimizer = hvd.DistributedOptimizer(momentum_sgd([parameter]), compression=gradcomp.Signum())
+    model = Dots([torch.ones(40, dtype=torch.float64)])
+    parameter, optimizer = model[0], world.wrap(model, gradcomp.Signum())
     expected, momenta = parameter.detach().clone(), 0
     for step in range(5):
         gradients = torch.stack(noise([(40,)] * world.size, step, dtype=torch.float64))
         optimizer.zero_grad()
-        parameter.backward(gradients[world.rank])
+        model([gradients[world.rank]]).backward()
         optimizer.step()
         momenta = 0.9 * momenta + gradients
         vote = momenta.sign().sum(0).sign()
@@ -375,31 +175,13 @@ def signum_takes_momentum_from_sgd_and_steps_by_the_vote(world):
 
     model = Net()
     with pytest.raises(ValueError, match="Signum has no momentum"):
-        train(model, wrap(model, gradcomp.Signum(), torch.optim.AdamW), own(world))
-
-
-@scenario()
-def a_sum_is_the_mean_times_the_ranks(world):
-    def result(name, op):
-        model = Net()
-        optimizer = wrap(model, sparse(name), op=op)
-        model(world.rank).backward()
-        optimizer.synchronize()
-        return [p.grad * (1 if op == hvd.Sum else world.size) for p in model.parameters()]
-
-    for name in world.methods:
-        assert_close(result(name, hvd.Sum), result(name, hvd.Average))
+        train(model, world.wrap(model, gradcomp.Signum(), torch.optim.AdamW), own(world))
 
 
 @scenario()
 def per_layer_rules_see_the_models_names(world):
-    def method():
-        rules = {"trunk.*.weight": lossless("DGC"), "heads.0.*": lossless("TopK")}
-        return gradcomp.PerLayer(rules)
-
-    check(world, method())
-    with pytest.raises(ValueError, match=r"'trunk\.\*\.weight' matches none .* 'allreduce\.noname"):
-        check(world, method(), named_parameters=None)
+    rules = {"trunk.*.weight": lossless("DGC"), "heads.0.*": lossless("TopK")}
+    check(world, gradcomp.PerLayer(rules))
 
 
 @scenario()
@@ -408,8 +190,8 @@ def masking_everything_is_sgd_without_momentum(world):
     method = gradcomp.DGC(1.0, warmup_steps=0, min_numel=0)
     make = functools.partial(SGD, lr=0.05)
     assert_close(
-        train(model, wrap(model, method, functools.partial(make, momentum=0.9)), own(world)),
-        train(plain, wrap(plain, gradcomp.Dense(), make), own(world)),
+        train(model, world.wrap(model, method, functools.partial(make, momentum=0.9)), own(world)),
+        train(plain, world.wrap(plain, gradcomp.Dense(), make), own(world)),
     )
 
 
@@ -423,7 +205,7 @@ def grad_stays_on_the_scale_of_a_gradient(world):
 @every_method
 def clipping_after_synchronize_is_applied(world, name):
     model, method = Net(), sparse(name)
-    optimizer = wrap(model, method, functools.partial(SGD, lr=1.0))
+    optimizer = world.wrap(model, method, functools.partial(SGD, lr=1.0))
     for step in range(3):
         before = weights(model)
         optimizer.zero_grad()
@@ -431,7 +213,7 @@ def clipping_after_synchronize_is_applied(world, name):
         optimizer.synchronize()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         if step == 2:
-            with pytest.warns(UserWarning, match="skip_synchronize"):
+            with world.stepping_after_synchronize():
                 optimizer.step()
         else:
             with optimizer.skip_synchronize():
@@ -441,11 +223,11 @@ def clipping_after_synchronize_is_applied(world, name):
     assert method.stats().gradient_bytes == 3 * sum(p.nbytes for p in model.parameters())
 
 
-@every_method
+@BEFORE_THE_STEP.every_method
 def edits_before_synchronize_are_exchanged(world, name):
     def run(edit_gradients):
         model = Net()
-        optimizer = wrap(model, sparse(name))
+        optimizer = world.wrap(model, sparse(name))
         for step in range(6):
             factor = 0.5 if step in (2, 3, 5) and world.rank == 0 else 1
             optimizer.zero_grad()
@@ -461,7 +243,7 @@ def edits_before_synchronize_are_exchanged(world, name):
 @every_method
 def a_closure_costs_one_exchange(world, name):
     model, method = Net(), sparse(name)
-    optimizer = wrap(model, method)
+    optimizer = world.wrap(model, method)
     for step in range(4):
 
         def closure(step=step):
@@ -474,13 +256,13 @@ def a_closure_costs_one_exchange(world, name):
         assert optimizer.step(closure) > 0
     assert method.stats().gradient_bytes - before == sum(p.nbytes for p in model.parameters())
     plain = Net()
-    assert_same(weights(model), train(plain, wrap(plain, sparse(name)), own(world), range(4)))
+    assert_same(weights(model), train(plain, world.wrap(plain, sparse(name)), own(world), range(4)))
 
 
 @scenario()
 def step_hooks_see_gradients_before_and_weights_after(world):
     model = Net()
-    optimizer = wrap(model, sparse("DGC"))
+    optimizer = world.wrap(model, sparse("DGC"))
     before, after = [], []
     optimizer.register_step_pre_hook(
         lambda *_: before.append(all(p.grad is not None for p in model.parameters()))
@@ -488,7 +270,9 @@ def step_hooks_see_gradients_before_and_weights_after(world):
     optimizer.register_step_post_hook(lambda *_: after.append(weights(model)))
     final = train(model, optimizer, own(world), range(2))
     assert before and all(before)
-    assert_same(after[-2:], [final, final])
+    calls = len(after) // 2  # in each step; Horovod makes two
+    assert calls
+    assert_same(after[calls:], [final] * calls)
 
 
 # Steps that are not taken, and loss scaling.
@@ -497,7 +281,7 @@ def step_hooks_see_gradients_before_and_weights_after(world):
 @every_method
 def discarded_gradients_never_happened(world, name):
     model, plain = Net(), Net()
-    optimizer = wrap(model, sparse(name))
+    optimizer = world.wrap(model, sparse(name))
     clears = [optimizer.zero_grad, model.zero_grad, lambda: model.zero_grad(set_to_none=False)]
     for step in range(5):
         clears[step % 3]()
@@ -508,13 +292,13 @@ def discarded_gradients_never_happened(world, name):
         optimizer.synchronize()
         with optimizer.skip_synchronize():
             optimizer.step()
-    assert_same(weights(model), train(plain, wrap(plain, sparse(name)), own(world)))
+    assert_same(weights(model), train(plain, world.wrap(plain, sparse(name)), own(world)))
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def a_rank_with_no_batch_after_a_discarded_exchange_keeps_up(world):
     model = Net()
-    optimizer = wrap(model, sparse("TopK"))
+    optimizer = world.wrap(model, sparse("TopK"))
     for step in range(4):
         model.zero_grad(set_to_none=False)
         if (step, world.rank) != (2, 1):
@@ -526,11 +310,11 @@ def a_rank_with_no_batch_after_a_discarded_exchange_keeps_up(world):
     world.assert_agreed(weights(model))
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def results_may_be_replaced_under_skip_synchronize(world):
     def run(replace, skip=True):
         model, scaler = Net(torch.float32), torch.amp.GradScaler("cpu")
-        optimizer = wrap(model, sparse("DGC", scaler=scaler))
+        optimizer = world.wrap(model, sparse("DGC", scaler=scaler))
         for step in range(4):
             optimizer.zero_grad()
             scaler.scale(model(world.rank, step)).backward()
@@ -548,11 +332,11 @@ def results_may_be_replaced_under_skip_synchronize(world):
         run(replace=True, skip=False)
 
 
-@scenario(False, True)
+@BEFORE_THE_STEP.scenario(False, True)
 def accumulating_onto_a_compressed_result_is_refused(world, clip):
     def run(method):
         model = Net()
-        optimizer = wrap(model, method)
+        optimizer = world.wrap(model, method)
         for batch in range(2):
             model(world.rank, batch).backward()
             optimizer.synchronize()
@@ -585,9 +369,9 @@ def scaled_step(model, optimizer, scaler, loss, loop):
 def every_rank_skips_an_overflow_under_a_scaler(world, loop):
     for name in world.methods:
         plain = Net(torch.float32)
-        expected = train(plain, wrap(plain, sparse(name, scaler=False)), own(world), range(8))
+        expected = train(plain, world.wrap(plain, sparse(name, scaler=False)), own(world), range(8))
         model = Net(torch.float32)
-        optimizer = wrap(model, sparse(name))
+        optimizer = world.wrap(model, sparse(name))
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
         for step in range(8):
             if step in (0, 5):
@@ -603,9 +387,9 @@ def every_rank_skips_an_overflow_under_a_scaler(world, loop):
 @scenario("horovod", "pytorch", "unscale first")
 def the_scaler_may_step_a_wrapper(world, loop):
     plain = Net(torch.float32)
-    expected = train(plain, wrap(plain, sparse("DGC", scaler=False)), own(world))
+    expected = train(plain, world.wrap(plain, sparse("DGC", scaler=False)), own(world))
     model = Net(torch.float32)
-    optimizer = wrap(model, sparse("DGC"))
+    optimizer = world.wrap(model, sparse("DGC"))
     wrapper = types.SimpleNamespace(
         param_groups=optimizer.param_groups,
         step=optimizer.step,
@@ -622,9 +406,9 @@ def the_scaler_may_step_a_wrapper(world, loop):
 @scenario("late", "unrelated", "two", "frozen heap")
 def the_right_scaler_is_found(world, situation):
     plain = Net(torch.float32)
-    expected = train(plain, wrap(plain, sparse("DGC", scaler=False)), own(world), range(6))
+    expected = train(plain, world.wrap(plain, sparse("DGC", scaler=False)), own(world), range(6))
     model = Net(torch.float32)
-    optimizer = wrap(model, sparse("DGC"))
+    optimizer = world.wrap(model, sparse("DGC"))
     scaler = torch.amp.GradScaler("cpu", growth_interval=1, enabled=situation == "two")
     if situation in ("unrelated", "two"):
         other = torch.amp.GradScaler("cpu")
@@ -644,7 +428,7 @@ def the_right_scaler_is_found(world, situation):
 # Any model.
 
 
-@every_method
+@BEFORE_THE_STEP.every_method
 def a_rank_with_no_gradient_at_all_keeps_up(world, name):
     def loss_of(model, rank, step):
         return model(rank, step, heads=[0]) if rank == step % world.size else 0
@@ -655,7 +439,7 @@ def a_rank_with_no_gradient_at_all_keeps_up(world, name):
 @every_method
 def a_parameter_that_no_rank_uses_stays_put(world, name):
     model, method = Net(), sparse(name)
-    optimizer = wrap(model, method)
+    optimizer = world.wrap(model, method)
     train(model, optimizer, own(world), range(2))
     before = weights(model.heads[2]), local_state(method).get("heads.2.weight")
     train(model, optimizer, lambda model, step: model(world.rank, step, heads=[world.rank % 2]))
@@ -664,13 +448,13 @@ def a_parameter_that_no_rank_uses_stays_put(world, name):
     world.assert_agreed(weights(model))
 
 
-@every_method
+@BEFORE_THE_STEP.every_method
 def a_parameter_trains_if_any_rank_trains_it(world, name):
     model, method = Net(), lossless(name, bucket_bytes=2000)
     model.heads[0].requires_grad_(world.rank == 0)
     model.heads[1].requires_grad_(False)
     before = weights(model.heads[1])
-    optimizer = wrap(model, method, functools.partial(SGD, lr=0.1, weight_decay=0.1))
+    optimizer = world.wrap(model, method, functools.partial(SGD, lr=0.1, weight_decay=0.1))
     train(model, optimizer, own(world), [0])
     alone = Net()
     alone(0, 0).backward()
@@ -682,9 +466,10 @@ def a_parameter_trains_if_any_rank_trains_it(world, name):
 
 @every_method
 def parameters_can_be_unfrozen_or_added_later(world, name):
-    def run(model, finish, ranks):
+    def run(model, wrap, ranks):
         model.trunk[0].requires_grad_(False)
-        optimizer = finish(momentum_sgd([*model.trunk.parameters(), *model.heads[0].parameters()]))
+        first = [*model.trunk.parameters(), *model.heads[0].parameters()]
+        optimizer = wrap(model, lossless(name), lambda _: momentum_sgd(first))
         for step in range(7):
             if step == 2:
                 model.trunk[0].requires_grad_(True)
@@ -699,8 +484,8 @@ def parameters_can_be_unfrozen_or_added_later(world, name):
             optimizer.step()
         return weights(model)
 
-    finish = functools.partial(hvd.DistributedOptimizer, compression=lossless(name))
-    assert_close(run(Net(), finish, [world.rank]), run(Net(), lambda x: x, range(world.size)))
+    expected = run(Net(), lambda model, _, make: make(model), range(world.size))
+    assert_close(run(Net(), world.wrap, [world.rank]), expected)
 
 
 @scenario()
@@ -714,29 +499,10 @@ def a_frozen_parameter_may_be_of_any_type(world):
 def ranks_may_list_parameters_in_different_orders(world):
     model = Net()
     parameters = list(model.parameters())[:: -1 if world.rank else 1]
-    optimizer = wrap(model, sparse("DGC"), lambda _: momentum_sgd(parameters))
+    optimizer = world.wrap(model, sparse("DGC"), lambda _: momentum_sgd(parameters))
     plain = Net()
-    expected = train(plain, wrap(plain, sparse("DGC")), own(world))
+    expected = train(plain, world.wrap(plain, sparse("DGC")), own(world))
     assert_same(train(model, optimizer, own(world)), expected)
-
-
-class Words(nn.Module):
-    def __init__(self, is_sparse, tied=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.early = nn.Linear(6, 6)
-        self.table = nn.Embedding(40, 6, sparse=is_sparse)
-        self.out = nn.Linear(6, 40, bias=False)
-        if tied:
-            self.out.weight = self.table.weight
-        self.double()
-
-    def forward(self, rank, step):
-        hidden = self.early(torch.ones(6, dtype=torch.float64))
-        if (rank + step) % 3 != 1:
-            hidden = hidden + self.table(torch.tensor([rank, step, 7, 7]))
-        # With no use of `out`, the table's hook is the first to fire.
-        return (self.out(hidden) if step else hidden).square().mean()
 
 
 @every_method
@@ -744,33 +510,31 @@ def tied_and_sparse_embeddings_train(world, name):
     make = functools.partial(SGD, lr=0.05, momentum=0.9)
     check(world, lossless(name), model=Words(is_sparse=False, tied=True), make=make)
     check(world, lossless(name), model=Words(is_sparse=True), make=make)
-    check(world, lossless(name), model=Words(is_sparse=True), make=make, sparse_as_dense=True)
 
 
 @every_method
 def awkward_models_learn_while_compressed(world, name):
     for model in (Words(is_sparse=True), Words(is_sparse=False, tied=True)):
-        optimizer = wrap(model, sparse(name), functools.partial(SGD, lr=0.01))
+        optimizer = world.wrap(model, sparse(name), functools.partial(SGD, lr=0.01))
         before = sum(model(rank, 2) for rank in range(world.size))
         world.assert_agreed(train(model, optimizer, own(world), range(8)))
         assert sum(model(rank, 2) for rank in range(world.size)) < before
 
 
-@scenario(False, True)
-def sparse_adam_gets_sparse_gradients(world, sparse_as_dense):
+@scenario()
+def sparse_adam_gets_sparse_gradients(world, **options):
     def loss_of(table, rank, step):
         return table(torch.tensor([rank, step, 7])).square().sum()
 
     torch.manual_seed(0)
     table = nn.Embedding(40, 6, sparse=True, dtype=torch.float64)
-    options = {"make": torch.optim.SparseAdam, "sparse_as_dense": sparse_as_dense}
-    check(world, lossless("DGC"), loss_of, table, **options)
+    check(world, lossless("DGC"), loss_of, table, torch.optim.SparseAdam, **options)
 
 
 @scenario()
 def cleared_gradients_are_freed_without_the_cyclic_collector(world):
     model = Net()
-    optimizer = wrap(model, sparse("DGC"))
+    optimizer = world.wrap(model, sparse("DGC"))
     train(model, optimizer, own(world), range(2))
     gc.disable()
     try:
@@ -782,14 +546,12 @@ def cleared_gradients_are_freed_without_the_cyclic_collector(world):
         gc.enable()
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def gradients_that_share_memory_get_their_own_results(world):
     def run(shared):
         pair = nn.ParameterList(torch.zeros(shape) for shape in ((60, 1), (1, 60)))
-        optimizer = hvd.DistributedOptimizer(
-            momentum_sgd([{"params": [pair[0]]}, {"params": [pair[1]], "momentum": 0.5}]),
-            compression=sparse("DGC"),
-        )
+        groups = [{"params": [pair[0]]}, {"params": [pair[1]], "momentum": 0.5}]
+        optimizer = world.wrap(pair, sparse("DGC"), lambda _: momentum_sgd(groups))
         for step in range(3):
             (gradient,) = noise([(60,)], world.rank, step)
             pair[0].grad = gradient.view(60, 1)
@@ -800,13 +562,13 @@ def gradients_that_share_memory_get_their_own_results(world):
     assert_same(run(shared=True), run(shared=False))
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def a_compiled_model_trains(world):
     def run(compiled):
         model = Net()
         loss = torch.compile(model.loss, backend="aot_eager") if compiled else model.loss
         inputs = functools.partial(noise, [(4, 12)], world.rank, dtype=torch.float64)
-        return train(model, wrap(model, sparse("DGC")), lambda _, step: loss(*inputs(step)))
+        return train(model, world.wrap(model, sparse("DGC")), lambda _, step: loss(*inputs(step)))
 
     assert_close(run(compiled=True), run(compiled=False))
 
@@ -814,27 +576,26 @@ def a_compiled_model_trains(world):
 @scenario()
 def two_rounds_with_delays_give_the_same_bits(world):
     def run(chance):
-        model = nn.ParameterList(torch.zeros(shape) for shape in [(300 + i,) for i in range(20)])
+        model = Dots(torch.zeros(300 + i) for i in range(20))
         for parameter in model if chance else ():
             parameter.register_hook(lambda _: time.sleep(chance.random() * 0.004))
 
         def loss_at(model, step):
-            directions = noise([p.shape for p in model], world.rank, step)
-            return sum(p @ direction for p, direction in zip(model, directions))
+            return model(noise([p.shape for p in model], world.rank, step))
 
-        return train(model, wrap(model, TwoRounds(min_numel=0, bucket_bytes=1)), loss_at)
+        return train(model, world.wrap(model, TwoRounds(min_numel=0, bucket_bytes=1)), loss_at)
 
     expected = run(None)
     assert_same(run(random.Random(world.rank)), expected)
     world.assert_agreed(expected)
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def two_optimizers_with_delays_give_the_same_bits(world):
     def run(delay):
         parts = nn.ModuleList(nn.ParameterList([torch.zeros(300)]) for _ in range(2))
         named = list(parts.named_parameters())
-        optimizers = [wrap(part, gradcomp.Dense(), named_parameters=named) for part in parts]
+        optimizers = [world.wrap(part, gradcomp.Dense(), named_parameters=named) for part in parts]
         for step in range(6):
             for part, direction in zip(parts, noise([(300,)] * 2, world.rank, step)):
                 (part[0] @ direction).backward()
@@ -850,13 +611,13 @@ def two_optimizers_with_delays_give_the_same_bits(world):
 # Checkpoints.
 
 
-@scenario()
+@BEFORE_THE_STEP.scenario()
 def two_optimizers_share_one_method_and_resume(world):
     def start():
         model, method = Net(), sparse("DGC", warmup_steps=4)
         parts = model.trunk, model.heads
         named = list(model.named_parameters())
-        return model, method, [wrap(part, method, named_parameters=named) for part in parts]
+        return model, method, [world.wrap(part, method, named_parameters=named) for part in parts]
 
     def run(model, optimizers, steps):
         for step in steps:
@@ -880,7 +641,7 @@ def two_optimizers_share_one_method_and_resume(world):
 def twins_that_share_one_method_resume_in_either_order(world):
     def start():
         models, method = nn.ModuleList([Net(), Net()]), sparse("DGC")
-        return models, method, [wrap(model, method) for model in models]
+        return models, method, [world.wrap(model, method) for model in models]
 
     def run(models, optimizers, steps):
         for step in steps:
@@ -906,23 +667,22 @@ def twins_that_share_one_method_resume_in_either_order(world):
 def the_usual_checkpoint_of_rank_0_resumes(world, name):
     make = functools.partial(momentum_sgd, weight_decay=0)
     model, method = Net(), sparse(name)
-    optimizer = wrap(model, method, make)
+    optimizer = world.wrap(model, method, make)
     train(model, optimizer, own(world))
     saved = through_a_file([item.state_dict() for item in (model, optimizer, method)])
 
     model, method = Net(), sparse(name)
-    optimizer = wrap(model, method, make)
-    for item, state in zip((model, optimizer, method), saved if world.rank == 0 else ()):
-        item.load_state_dict(state)
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    optimizer = world.wrap(model, method, make)
+    world.load_from_rank_0(model, optimizer, saved)
+    if world.rank == 0:
+        method.load_state_dict(saved[2])
     world.assert_agreed(train(model, optimizer, own(world)))
     assert method.state_dict()["streams"][0]["steps"] == 10
 
 
 def train_and_save(world, name):
     model, method = Net(torch.float32), sparse(name, warmup_steps=16)
-    optimizer = wrap(model, method)
+    optimizer = world.wrap(model, method)
     train(model, optimizer, own(world), range(10))
     saved = through_a_file([item.state_dict() for item in (model, optimizer, method)])
     final = train(model, optimizer, own(world), range(10, 20))
@@ -932,16 +692,8 @@ def train_and_save(world, name):
 def resume_in_the_middle_of_warm_up(world, name):
     """For new processes, after `train_and_save`."""
     model, method = Net(torch.float32), sparse(name, warmup_steps=16)
-    optimizer = wrap(model, method)
+    optimizer = world.wrap(model, method)
     saved, final = torch.load(world.folder / f"{name}-{world.rank}.pt", weights_only=True)
     for item, state in zip((model, optimizer, method), saved):
         item.load_state_dict(state)
     assert_same(train(model, optimizer, own(world), range(10, 20)), final)
-
-
-def one_rank_trains_as_if_alone(world, name):
-    model, alone, method = Net(), Net(), sparse(name)
-    expected = train(alone, momentum_sgd(alone.parameters()), own(world))
-    assert_same(train(model, wrap(model, method), own(world)), expected)
-    method.load_state_dict(through_a_file(method.state_dict()))
-    assert method.stats().payload_bytes == 0

@@ -26,6 +26,10 @@ METHODS = {
 METHODS["PerLayer"] = functools.partial(
     gradcomp.PerLayer, {"*": gradcomp.PowerSGD(2, min_numel=0)}, min_numel=8192
 )
+# At 3 or 5 ranks its last node is smaller. tests/test_hierarchical.py has other inner methods.
+METHODS["Hierarchical"] = functools.partial(
+    gradcomp.Hierarchical, gradcomp.TopK(0.05, min_numel=0), ranks_per_node=2, min_numel=8192
+)
 METHODS["Int8"] = Int8
 for name in ("DGC", "OneBit", "Threshold"):
     METHODS[f"{name}-sharded"] = functools.partial(METHODS[name], exchange="sharded")
