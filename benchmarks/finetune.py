@@ -33,6 +33,8 @@ CANDIDATES: dict[str, Callable[[], gradcomp.Method]] = {
     "TopK": gradcomp.TopK,
     "OneBit": gradcomp.OneBit,
     "PowerSGD, dense embedding": lambda: apart(gradcomp.Dense(), gradcomp.PowerSGD()),
+    "PowerSGD, OneBit embedding": lambda: apart(gradcomp.OneBit(), gradcomp.PowerSGD()),
+    "PowerSGD at rank 32": lambda: gradcomp.PowerSGD(32),
 }
 
 
