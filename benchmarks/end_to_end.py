@@ -1,7 +1,8 @@
 """The time that each way of averaging adds to a training step, on 2 ranks and a slow link.
 
-python -m benchmarks.end_to_end [--rate 2gbit]
+python -m benchmarks.end_to_end [--rate 2gbit] [--horovod]
 
+Horovod has a run of its own, since its thread never rests and would slow the other ways in.
 It throttles the loopback of a network namespace of its own, and needs iproute2.
 """
 
@@ -12,11 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-import horovod.torch as hvd
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -27,13 +26,11 @@ import gradcomp
 VOCABULARY, WIDTH, LAYERS, TOKENS = 256, 512, 6, 64
 WARM, ROUNDS, STEPS_A_ROUND = 3, 10, 3  # all take turns, so that noise falls on all alike
 
-HOROVOD: dict[str, Callable[[], Any]] = {
-    "Horovod, dense": lambda: hvd.Compression.none,
-    "Horovod, fp16": lambda: hvd.Compression.fp16,
-    "Horovod, gradcomp.Dense": gradcomp.Dense,
-    "Horovod, gradcomp.TopK": gradcomp.TopK,
-    "Horovod, gradcomp.DGC after its ramp": lambda: gradcomp.DGC(warmup_steps=0),
-    "Horovod, gradcomp.DGC in its first 50 steps": gradcomp.DGC,
+Run = tuple[nn.Module, torch.optim.Optimizer]
+METHODS: dict[str, Callable[[], gradcomp.Method]] = {
+    "Dense": gradcomp.Dense,
+    "DGC after its ramp": lambda: gradcomp.DGC(warmup_steps=0),
+    "PowerSGD": gradcomp.PowerSGD,
 }
 
 
@@ -64,37 +61,66 @@ def step_ms(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> l
     return times
 
 
-def ddp_fp16() -> nn.Module:
-    model = nn.parallel.DistributedDataParallel(make_model())
-    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    return model
+def plain_ddp(hook: Callable | None = None, state: object = None, **options: int) -> Run:
+    model = nn.parallel.DistributedDataParallel(make_model(), **options)
+    if hook is not None:
+        model.register_comm_hook(state, hook)
+    return model, sgd(model)
 
 
-def ddp_powersgd(rank: int) -> nn.Module:
-    # One bucket, since with several this hook hangs on Gloo.
-    model = nn.parallel.DistributedDataParallel(make_model(), bucket_cap_mb=1000)
-    state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return model
+def peers() -> Iterator[tuple[str, Run]]:
+    model = make_model()
+    yield "No communication", (model, sgd(model))
+    yield "DDP, dense", plain_ddp()
+    yield "DDP, fp16 hook", plain_ddp(default_hooks.fp16_compress_hook)
+    for rank in (1, 4):
+        state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
+        # One bucket, since with several this hook hangs on Gloo.
+        run = plain_ddp(powerSGD_hook.powerSGD_hook, state, bucket_cap_mb=1000)
+        yield f"DDP, PowerSGD hook, rank {rank}", run
 
 
-def measure(store: str, rank: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def through_horovod() -> Iterator[tuple[str, Run]]:
+    import horovod.torch as hvd
+
     hvd.init()
-    others: dict[str, Callable[[], nn.Module]] = {
-        "No communication": make_model,
-        "DDP, dense": lambda: nn.parallel.DistributedDataParallel(make_model()),
-        "DDP, fp16 hook": ddp_fp16,
-        "DDP, PowerSGD hook, rank 1": lambda: ddp_powersgd(1),
-        "DDP, PowerSGD hook, rank 4": lambda: ddp_powersgd(4),
-    }
-    models = {name: make() for name, make in others.items()}
-    runs = {name: (model, sgd(model)) for name, model in models.items()}
-    for name, compression in HOROVOD.items():
+    methods = {**METHODS, "TopK": gradcomp.TopK, "DGC in its first 50 steps": gradcomp.DGC}
+    compressions = {"dense": hvd.Compression.none, "fp16": hvd.Compression.fp16}
+    compressions |= {f"gradcomp's {name}": make() for name, make in methods.items()}
+    for name, compression in compressions.items():
         model = make_model()
-        optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), compression())
-        runs[name] = model, optimizer
+        optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), compression)
+        yield f"Horovod, {name}", (model, optimizer)
+
+
+def through_ddp_and_mpi() -> Iterator[tuple[str, Run]]:
+    from mpi4py import MPI
+
+    for name, make in METHODS.items():
+        run = plain_ddp()
+        gradcomp.register_ddp_hook(*run, make())
+        yield f"DDP, gradcomp's {name}", run
+
+    def allreduce_in_place(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for parameter in optimizer.param_groups[0]["params"]:
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, parameter.grad.numpy())
+            parameter.grad /= MPI.COMM_WORLD.size
+
+    model = make_model()
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(allreduce_in_place)
+    yield "MPI, dense", (model, optimizer)
+    for name, make in METHODS.items():
+        model = make_model()
+        optimizer = gradcomp.DistributedOptimizer(sgd(model), make(), gradcomp.transports.MPI())
+        yield f"MPI, gradcomp's {name}", (model, optimizer)
+
+
+def measure(store: str, horovod: bool) -> None:
+    torch.set_num_threads(1)
+    rank = int(os.environ["HOROVOD_RANK" if horovod else "OMPI_COMM_WORLD_RANK"])
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    runs = dict(peers()) | dict(through_horovod() if horovod else through_ddp_and_mpi())
 
     torch.manual_seed(rank)
     times: dict[str, list[float]] = {name: [] for name in runs}
@@ -109,13 +135,17 @@ def measure(store: str, rank: int) -> None:
     dist.destroy_process_group()
 
 
-def launch(rate: str) -> int:
+def launch(rate: str, horovod: bool) -> int:
     throttle = 'tc qdisc add dev lo root tbf rate "$0" burst 512kb latency 100ms'
     script = f'ip link set lo up && {"true" if rate == "none" else throttle} && exec "$@"'
     namespace = ["unshare", "--net", "--map-root-user", "sh", "-c", script, rate]
-    launcher = [str(Path(sys.executable).with_name("horovodrun")), "-np", "2", "--gloo"]
+    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+    launcher += ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+    if horovod:
+        launcher = [str(Path(sys.executable).with_name("horovodrun")), "-np", "2", "--gloo"]
     with tempfile.TemporaryDirectory() as folder:
         worker = [sys.executable, "-m", "benchmarks.end_to_end", "--store", f"{folder}/store"]
+        worker += ["--horovod"] * horovod
         environment = ["env", "GLOO_SOCKET_IFNAME=lo"]
         return subprocess.call([*namespace, *environment, *launcher, *worker], timeout=1800)
 
@@ -123,9 +153,10 @@ def launch(rate: str) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="2gbit", help="in tc's spelling, or none")
+    parser.add_argument("--horovod", action="store_true", help="in place of DDP and MPI")
     parser.add_argument("--store", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.store:
-        measure(arguments.store, int(os.environ["HOROVOD_RANK"]))
+        measure(arguments.store, arguments.horovod)
     else:
-        sys.exit(launch(arguments.rate))
+        sys.exit(launch(arguments.rate, arguments.horovod))

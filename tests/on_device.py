@@ -1,5 +1,6 @@
 """What only a GPU can show. `make gpu-check` runs these, and rehearses those that it can."""
 
+import sys
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from gradcomp.integrations.average import _Tensors
 from gradcomp.ops import backend, cuda
 from gradcomp.segments import MAX_NUMEL, Segments
 from gradcomp.transports import Lone, run_in_threads
+from tests import launch
 from tests.devices import TENSORS_ON
 from tests.scenarios.world import METHODS, SHAPES, World, assert_same, build, noise, through_a_file
 
@@ -135,3 +137,12 @@ def test_the_end_of_the_largest_tensor_arrives(name):
     method.streams.clear()  # frees its state now
     torch.testing.assert_close(gradient[-1], torch.full_like(gradient[-1], 3))
     assert not gradient[:-1].any()
+
+
+# NCCL refuses two ranks on one GPU.
+@pytest.mark.parametrize(("kind", "ranks"), [("gloo", 2), pytest.param("nccl", 1, marks=needs_gpu)])
+def test_ddp_gives_what_it_does_on_the_cpu(kind, ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    worker = ["-m", "tests.scenarios.ddp_on_device", kind]
+    status, output = launch.run([*torchrun, "--nproc-per-node", ranks, *worker], timeout=120)
+    assert status == 0, output
