@@ -33,7 +33,8 @@ CANDIDATES: dict[str, Callable[[], gradcomp.Method]] = {
     "TopK": gradcomp.TopK,
     "OneBit": gradcomp.OneBit,
     "PowerSGD, dense embedding": lambda: apart(gradcomp.Dense(), gradcomp.PowerSGD()),
-    "PowerSGD, OneBit embedding": lambda: apart(gradcomp.OneBit(), gradcomp.PowerSGD()),
+    "TopK, dense embedding": lambda: apart(gradcomp.Dense(), gradcomp.TopK()),
+    "DGC with a 40-step ramp": lambda: gradcomp.DGC(warmup_steps=40),
     "PowerSGD at rank 32": lambda: gradcomp.PowerSGD(32),
 }
 

@@ -51,6 +51,8 @@ class Engine:
 
     def finish(self) -> Outcome:
         """Completes the exchange. State changes only if `commit` follows."""
+        if self not in self.method.streams:
+            self.method.streams.append(self)
         step, self._step = self._step, None
         outcome = None
         if self._plan is not None:
@@ -89,7 +91,7 @@ class Engine:
         return self._store.written()
 
     def close(self) -> None:
-        """The method forgets this engine's state and statistics."""
+        """The method forgets this engine's state and statistics, unless it is used again."""
         if self in self.method.streams:
             self.method.streams.remove(self)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
@@ -9,9 +10,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcomp.engine import gather_json
 from gradcomp.integrations import hooks, reducer, sgd
@@ -53,7 +56,8 @@ def register_ddp_hook(
 def unwrap_ddp(model: Any) -> DistributedDataParallel:
     if isinstance(model, nn.Module):
         check_not_sharded(model.parameters())
-    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, DistributedDataParallel):
+        model = getattr(model, "_orig_mod", model)  # of torch.compile
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(f"expected a DistributedDataParallel model, not {type(model).__name__}")
     return model
@@ -100,16 +104,32 @@ class _Member:
         if (model := self._model()) and self in model.members:
             model.members.remove(self)
 
+    def check_is_not_replaced_by(self, other: Optimizer) -> None:
+        """Only this optimizer's step keeps what compression has held back."""
+        if (
+            self.session.is_exchanged
+            and not self.session.engine.method.is_exact
+            and not any(each is other for each in vars(self.optimizer).values())  # as in ZeRO
+            and not parameters_of(other).isdisjoint(self.session.parameters.name_of)
+            and hooks.innermost(other) is not self.optimizer
+        ):
+            raise RuntimeError(
+                f"gradcomp compresses these gradients for another optimizer than this "
+                f"{type(other).__name__}; call register_ddp_hook again with each new optimizer"
+            )
+
     def _complete(self) -> None:
-        if (model := self._model()) and model.owed and not self.session.is_exchanged:
+        """A step exchanges first, if the backward that should have has not."""
+        if (model := self._model()) and model.armed and not self.session.is_exchanged:
             model.exchange()
 
 
 class _Model:
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._stand_in = reducer.replace_reducer(ddp, self)
-        self.transport = TorchDistributed(ddp.process_group)
-        self.names = {
+        reducer.replace_reducer(ddp, self)
+        self.in_join, self.counts_joined_ranks, self.accumulating = False, True, False
+        self.transport: TorchDistributed = TorchDistributed(ddp.process_group)
+        self.names: dict[Tensor, str] = {
             parameter: name.replace("_orig_mod.", "")
             for name, parameter in ddp.module.named_parameters()
             if name not in ddp.parameters_to_ignore
@@ -119,11 +139,11 @@ class _Model:
         self._claimed: set[Tensor] = set()
         self._passes: Counter[Tensor] = Counter()
         self._arrived: set[Tensor] = set()  # in the backward that is being averaged
-        self._armed = self._queued = self._begun = False
-        self._rewound = False  # whether a backward has added to results that awaited their step
+        self.armed = self._queued = self._begun = False
         self._hooks = hooks.GradientHooks(self._count, self._rewind)
         self._hooks.watch(self.names)
         _models[next(_serials)] = self
+        _watch_all_optimizers()
 
     def add(self, optimizer: Optimizer, method: Method) -> _Member:
         """The optimizer takes over from any that has one of its parameters."""
@@ -134,21 +154,16 @@ class _Model:
         self.members.append(_Member(self, optimizer, method))
         return self.members[-1]
 
-    @property
-    def owed(self) -> bool:
-        """Whether a step must exchange first, since no backward has done so."""
-        return self._armed or self._rewound
-
     def arm(self) -> None:
-        self._armed, self._queued = True, False
+        self.armed, self._queued = True, False
         self._hooks.watch(self.names)
 
     def begin_backward(self) -> None:
         with _lock:
-            self._armed = True
+            self.armed = True
             if not self._queued:
                 self._queued = True
-                reducer.after_backward(_exchange_all)
+                hooks.after_backward(_exchange_all)
 
     def end_backward(self) -> None:
         queued, self._queued = self._queued, False
@@ -158,11 +173,12 @@ class _Model:
     def exchange(self) -> None:
         self._begin()
         passes, self._passes = self._passes, Counter()
-        self._armed = self._begun = self._rewound = False
+        self.armed = self._begun = False
         for session in self._sessions():
-            session.synchronize(
-                {p: n for p, n in passes.items() if p in session.parameters.name_of}
-            )
+            ours = session.parameters.listed()
+            # A GAN freezes each of its halves in turn. A rank that has joined would not know.
+            if self.in_join or any(p.requires_grad or p in passes for p in ours):
+                session.synchronize({p: passes[p] for p in ours if p in passes})
 
     def stand_by(self) -> None:
         self._cover_the_rest()
@@ -175,28 +191,32 @@ class _Model:
         engines = [member.session.engine for member in self.members]
         ranks = gather_json(self.transport, [active, *(engine.steps for engine in engines)])
         actives, *steps = zip(*ranks)
-        divisor = len(ranks) if self._stand_in.counts_joined_ranks else sum(actives) or len(ranks)
+        divisor = len(ranks) if self.counts_joined_ranks else sum(actives) or len(ranks)
         for session in self._sessions():
             session.parameters.gain = len(ranks) / divisor
         for engine, counts in zip(engines, steps):
             if engine.steps < max(counts):
                 engine.commit()
 
-    def _rewind(self) -> None:
+    def _rewind(self, _: object) -> None:
+        """A backward that adds to the results is averaged, even if it is only a penalty's."""
         with _lock:
-            for session in self._sessions() if not self._passes else ():
-                self._rewound |= session.rewind()
+            if not self._passes:
+                rewound = [member.session.rewind() for member in self.members]
+                self.armed |= any(rewound) and not self.accumulating
+                if self._rest is not None:
+                    self._rest.rewind()
 
     def _count(self, parameter: Tensor) -> None:
         with _lock:
             self._passes[parameter] += 1
-            if self._armed:
+            if self.armed:
                 self.begin_backward()
                 self._begin()
                 self._arrived.add(parameter)
                 for session in self._sessions():
                     session.ready(parameter)
-                if reducer.drops_callbacks() and self._has_every_gradient():
+                if hooks.is_compiled_backward() and self._has_every_gradient():
                     self.end_backward()
 
     def _has_every_gradient(self) -> bool:
@@ -206,7 +226,7 @@ class _Model:
         if not self._begun:
             self._begun, self._arrived = True, set()
             self._cover_the_rest()
-            if self._stand_in.in_join:
+            if self.in_join:
                 self.compare_steps(active=True)
 
     def _cover_the_rest(self) -> None:
@@ -234,3 +254,15 @@ def _exchange_all() -> None:
     """One backward may reach two models in another order on each rank."""
     for model in list(_models.values()):
         model.end_backward()
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def check(optimizer: Optimizer, *_: object) -> None:
+        members = [member for model in list(_models.values()) for member in model.members]
+        if not any(member.optimizer is optimizer for member in members):
+            for member in members:
+                member.check_is_not_replaced_by(optimizer)
+
+    register_optimizer_step_pre_hook(check)

@@ -1,5 +1,6 @@
 """Hooks on parameters and optimizers, for frameworks that do not call a `Session` themselves."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,26 +17,54 @@ class GradientHooks:
     """Calls bound methods around each addition to a `.grad`, for as long as it is kept."""
 
     def __init__(
-        self, after: Callable[[Tensor], None], before: Callable[[], None] | None = None
+        self, after: Callable[[Tensor], None], before: Callable[[object], None] | None = None
     ) -> None:
         self._after = _weakly(after)
         self._before = before and _weakly(before)
-        self._nodes: dict[Tensor, Any] = {}  # autograd keeps a parameter's node only if we do
+        self._kinds: dict[Tensor, object] = {}  # of the parameters that are watched
+        self._nodes: dict[Tensor, object] = {}  # autograd keeps a parameter's node only if we do
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, remove_all, self._handles)
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
-        """Call it again for those that have become trainable since."""
+        """Call it again for those that have become trainable, or been cast or moved, since."""
         for parameter in parameters:
-            if parameter.requires_grad and parameter not in self._nodes:
-                self._nodes[parameter] = None
+            kind = parameter.dtype, parameter.device
+            if not parameter.requires_grad or self._kinds.get(parameter) == kind:
+                continue
+            if parameter not in self._kinds:
                 self._handles.append(parameter.register_post_accumulate_grad_hook(self._after))
-                if (before := self._before) is not None:
-                    # The tensor's own hooks also fire in autograd.grad, which adds nothing.
-                    with torch.enable_grad():
-                        node = torch.autograd.graph.get_gradient_edge(parameter).node
-                    self._nodes[parameter] = node
-                    self._handles.append(node.register_prehook(lambda _: before()))
+            self._kinds[parameter] = kind
+            if self._before is not None:
+                # The tensor's own hooks also fire in autograd.grad, which adds nothing.
+                with torch.enable_grad():
+                    node = torch.autograd.graph.get_gradient_edge(parameter).node
+                self._nodes[parameter] = node
+                self._handles.append(node.register_prehook(self._before))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it during a backward. If that is a checkpoint's, it waits for the one around it."""
+    handles: list[RemovableHandle] = []
+
+    def in_outer_backward(_: object) -> None:
+        remove_all(handles)
+        after_backward(callback)
+
+    def at_end() -> None:
+        if (checkpoint := torch._C._current_autograd_node()) is None:
+            callback()
+        else:
+            following = [node for node, _ in checkpoint.next_functions if node is not None]
+            handles.extend(node.register_prehook(in_outer_backward) for node in following)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def is_compiled_backward() -> bool:
+    """In compiled autograd, `after_backward` has no effect."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiled, "in_compiled_autograd_region", False))
 
 
 def follow_steps(

@@ -31,6 +31,7 @@ class _Hooks:
     def __init__(self, package: str, attachment: Attachment) -> None:
         self._package, self._attachment = package, attachment
         self._resumed: dict[str, Any] | None = None
+        self._optimizers: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:  # for ddp_spawn
         return _callback, (self._package, self._attachment)
@@ -40,8 +41,12 @@ class _Hooks:
         self._resumed = ranks[trainer.global_rank] if trainer.global_rank < len(ranks) else None
 
     def on_fit_start(self, trainer: Any, _: Any) -> None:
-        self._attachment.attach([trainer.strategy.model], trainer.optimizers, trainer.world_size)
+        self._attach(trainer)
         self._load()
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if trainer.optimizers != self._optimizers:  # the module has set up new ones
+            self._attach(trainer)
 
     def on_train_start(self, *_: Any) -> None:
         self._load()  # some strategies restore callbacks only after the fit has started
@@ -49,6 +54,10 @@ class _Hooks:
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.world_size > 1 and torch.distributed.is_initialized():
             checkpoint[_KEY] = _gather_on_rank_0(self._attachment.method.state_dict())
+
+    def _attach(self, trainer: Any) -> None:
+        self._optimizers = list(trainer.optimizers)
+        self._attachment.attach([trainer.strategy.model], self._optimizers, trainer.world_size)
 
     def _load(self) -> None:
         resumed, self._resumed = self._resumed, None

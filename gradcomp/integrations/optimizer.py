@@ -106,6 +106,12 @@ class DistributedOptimizer(Optimizer):
             raise AttributeError(name)
         return getattr(self.optimizer if hasattr(self.optimizer, name) else self._inner, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DistributedOptimizer holds connections; save its state_dict() instead")
 

@@ -15,8 +15,10 @@ class OwnGradients:
     def keep(self, parameters: Iterable[Tensor]) -> None:
         given = {p: p.grad for p in parameters if p.grad is not None}
         dense = {p: gradient for p, gradient in given.items() if not gradient.is_sparse}
-        for parameter in dense.keys() - self._buffers.keys():
-            self._buffers[parameter] = torch.empty_like(parameter)
+        for parameter, gradient in dense.items():
+            buffer = self._buffers.get(parameter)
+            if buffer is None or (buffer.dtype, buffer.device) != (gradient.dtype, gradient.device):
+                self._buffers[parameter] = torch.empty_like(parameter)
         copies = {parameter: self._buffers[parameter] for parameter in dense}
         if dense:
             torch._foreach_copy_(list(copies.values()), list(dense.values()))

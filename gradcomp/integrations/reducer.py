@@ -7,8 +7,7 @@ still decides which backward passes are averaged, and still synchronizes buffers
 
 from __future__ import annotations
 
-import functools
-import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,6 +17,7 @@ from torch.nn.parallel import distributed
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from gradcomp.integrations.hooks import remove_all
+from gradcomp.integrations.parallel_models import ddp_models_with
 
 _PRIVATE_NAMES = (
     "_accum_grad_hooks",
@@ -32,6 +32,10 @@ _PRIVATE_NAMES = (
 
 
 class Listener(Protocol):
+    in_join: bool
+    counts_joined_ranks: bool  # in the divisor of the mean
+    accumulating: bool  # whether the last forward was under `no_sync`
+
     def arm(self) -> None:
         """The next backward is to be averaged."""
 
@@ -50,14 +54,12 @@ class StandIn:
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
-        self.in_join = False
-        self.counts_joined_ranks = True  # in the divisor of the mean
 
     def prepare_for_backward(self, _: object) -> None:
         self.listener.arm()
 
     def _set_forward_pass_work_handle(self, _: object, divide_by_initial_size: bool) -> None:
-        self.counts_joined_ranks = divide_by_initial_size
+        self.listener.counts_joined_ranks = divide_by_initial_size
 
     def _nothing(self) -> None:
         pass
@@ -84,7 +86,7 @@ def stand_in_of(ddp: Any) -> StandIn | None:
     return ddp.reducer if isinstance(getattr(ddp, "reducer", None), StandIn) else None
 
 
-def replace_reducer(ddp: Any, listener: Listener) -> StandIn:
+def replace_reducer(ddp: Any, listener: Listener) -> None:
     if missing := [name for name in (*_PRIVATE_NAMES, "reducer") if not hasattr(ddp, name)]:
         raise RuntimeError(
             f"gradcomp does not know this DistributedDataParallel of torch {torch.__version__}, "
@@ -94,35 +96,47 @@ def replace_reducer(ddp: Any, listener: Listener) -> StandIn:
         raise ValueError("this model has a communication hook already; gradcomp takes its place")
     ddp._remove_autograd_hooks()
     remove_all(ddp._accum_grad_hooks)
-    ddp._use_python_reducer = False
-    ddp.reducer = stand_in = StandIn(listener)
-    ddp.logger = _Logger(ddp.logger._get_ddp_logging_data())
     # Plain functions, so that the model can still be copied and pickled.
     ddp.register_forward_hook(_watch_outputs)
+    stand_in, old = StandIn(listener), weakref.ref(ddp.reducer)
+    _install(ddp, stand_in)
+    if old() is not None:  # Accelerate's regional compilation runs a shallow copy of the model
+        for twin in ddp_models_with(set(ddp.parameters())):
+            if twin.reducer is old():
+                _install(twin, stand_in)
+
+
+def _install(ddp: Any, stand_in: StandIn) -> None:
+    ddp._use_python_reducer = False
+    ddp.reducer, ddp.logger = stand_in, _Logger(ddp.logger._get_ddp_logging_data())
     for function in (
         _match_all_reduce_for_bwd_pass,
         _match_unused_params_allreduce,
         _check_global_requires_backward_grad_sync,
         _sync_final_model,
     ):
-        setattr(ddp, function.__name__, functools.partial(function, ddp))
-    return stand_in
+        setattr(ddp, function.__name__, _WeaklyBound(function, ddp))
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+class _WeaklyBound:
+    """With no cycle, a model that is let go stops averaging at the same moment on every rank."""
 
+    def __init__(self, function: Callable[..., Any], ddp: object) -> None:
+        self._function, self._ddp = function, weakref.ref(ddp)
 
-def drops_callbacks() -> bool:
-    """Whether this backward is compiled autograd's, in which `after_backward` has no effect."""
-    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(compiled, "in_compiled_autograd_region", False))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._ddp(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WeaklyBound, (self._function, self._ddp())
 
 
 def _watch_outputs(ddp: DistributedDataParallel, _: object, output: object) -> None:
-    """A parameter's hook may run in a checkpoint's inner backward, which ends too soon."""
-    if (stand_in := stand_in_of(ddp)) and ddp.require_backward_grad_sync:
-        torch.compiler.disable(_hook_outputs)(stand_in.listener, output)
+    """Unlike DDP, this lets two forwards be followed by two backwards."""
+    if (stand_in := stand_in_of(ddp)) and torch.is_grad_enabled():
+        stand_in.listener.accumulating = not ddp.require_backward_grad_sync
+        if ddp.require_backward_grad_sync:
+            torch.compiler.disable(_hook_outputs)(stand_in.listener, output)
 
 
 def _hook_outputs(listener: Listener, output: object) -> None:
@@ -137,7 +151,7 @@ def _hook_outputs(listener: Listener, output: object) -> None:
 
 def _check_global_requires_backward_grad_sync(ddp: Any, is_joined_rank: bool) -> Any:
     if stand_in := stand_in_of(ddp):
-        stand_in.in_join = True
+        stand_in.listener.in_join = True
     return type(ddp)._check_global_requires_backward_grad_sync(ddp, is_joined_rank)
 
 
@@ -156,5 +170,5 @@ def _match_unused_params_allreduce(ddp: Any) -> None:
 def _sync_final_model(ddp: Any, is_last_joiner: bool) -> None:
     if stand_in := stand_in_of(ddp):
         stand_in.listener.compare_steps(active=False)
-        stand_in.in_join = False
+        stand_in.listener.in_join = False
     type(ddp)._sync_final_model(ddp, is_last_joiner)

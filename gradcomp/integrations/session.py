@@ -43,6 +43,7 @@ class Session:
         self._is_sgd, self._stepper = sgd.is_sgd(optimizer_class), sgd.MomentumStepper(optimizer)
         self._scale = LossScale(method.scaler, optimizer)
         self.parameters = Parameters(optimizer, names, self._scale, self._is_sgd, sums, only)
+        _retire_predecessors(method, self.parameters)
         self.engine = Engine(method, self.parameters, transport)
         self._own = OwnGradients() if rewinds else None
         self._lock = threading.Lock()  # autograd has a thread for each device
@@ -213,6 +214,17 @@ class Session:
             return 1.0
         owner = self._scale.learn_owner()
         return assumed / (owner.get_scale() if owner and not self._exchanged_unscaled else 1.0)
+
+
+def _retire_predecessors(method: Method, parameters: Parameters) -> None:
+    """A checkpoint could not tell their state from that of a new optimizer of the same tensors."""
+    for stream in list(method.streams):
+        if (
+            isinstance(stream, Engine)
+            and isinstance(stream.source, Parameters)
+            and stream.source.name_of.keys() == parameters.name_of.keys()
+        ):
+            stream.close()
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

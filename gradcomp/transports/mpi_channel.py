@@ -16,6 +16,7 @@ from mpi4py import MPI
 from torch import Tensor
 
 from gradcomp.transports.base import nap_until
+from gradcomp.transports.forks import never_free_after_fork
 
 # In each phase: what goes to each rank, and where each rank's message lands. One's own are skipped.
 Phases = Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -39,6 +40,7 @@ class Channel:
         self._left_at: int | None = None  # the first collective that the previous rank left undone
         weakref.finalize(self, self.comm.free).atexit = False
         _open.add(self)
+        never_free_after_fork(self)
         _start_helper()
 
     @classmethod

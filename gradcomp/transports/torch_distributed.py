@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradcomp.transports.base import Handle, Transport
+from gradcomp.transports.forks import never_free_after_fork
 from gradcomp.transports.staging import on_host
 
 _shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
@@ -104,6 +105,7 @@ class _Backends:
             own = c10d.PrefixStore(f"{backend.__name__} {number}", store)
             return backend(own, rank, size, timeout)
 
+        never_free_after_fork(self)
         self.gloo = connect(c10d.ProcessGroupGloo)
         self.nccl = None
         if "nccl" in dist.get_backend_config(group):

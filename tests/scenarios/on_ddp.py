@@ -4,7 +4,10 @@ import contextlib
 import copy
 import functools
 import gc
+import os
 import pickle
+import signal
+import types
 import weakref
 
 import pytest
@@ -30,7 +33,7 @@ from tests.scenarios.models import (
 from tests.scenarios.on_mpi import OptimizerWorld
 from tests.scenarios.registry import EVERYWHERE, Registry
 from tests.scenarios.training import TrainingWorld
-from tests.scenarios.world import assert_same, local_state, lossless, noise, through_a_file
+from tests.scenarios.world import assert_same, local_state, lossless, noise
 
 OWN = Registry()
 REGISTRIES = [EVERYWHERE, OWN]
@@ -150,6 +153,7 @@ def several_backwards_count_as_their_sum(world, loop):
                 torch.autograd.grad(first, list(ddp.parameters()), retain_graph=True)
             for loss in [first, second] if split and loop != "autograd.grad" else [first + second]:
                 loss.backward()
+            world.assert_agreed([parameter.grad for parameter in ddp.parameters()])
             if split:
                 torch.autograd.grad(ddp.module(0), list(ddp.parameters()))
             optimizer.step()
@@ -189,8 +193,12 @@ def checkpointed_layers_cost_one_exchange(world, reentrant):
 
             return checkpoint(head, self.trunk(inputs), use_reentrant=reentrant)
 
+        def forward(self, *seed):
+            return types.SimpleNamespace(loss=super().forward(*seed))  # DDP sees no tensor in it
+
     method = sparse("DGC")
-    assert_close(train(*hooked(method, Recomputed()), own(world)), plainly(world))
+    actual = train(*hooked(method, Recomputed()), lambda ddp, step: ddp(world.rank, step).loss)
+    assert_close(actual, plainly(world))
     assert (method.stats().steps, method.stats().skipped_steps) == (5, 0)
 
 
@@ -353,15 +361,86 @@ def one_optimizer_may_step_two_models_in_any_order(world):
 
 
 @scenario()
-def a_new_optimizer_takes_over_and_resumes(world):
+def a_new_optimizer_or_wrapper_takes_over(world):
     method = sparse("DGC")
     ddp, optimizer = hooked(method)
     train(ddp, optimizer, own(world), range(2))
-    optimizer = momentum_sgd(ddp.parameters())
+    optimizer, before = momentum_sgd(ddp.parameters()), weights(ddp)
+    with pytest.raises(RuntimeError, match="register_ddp_hook again"):
+        train(ddp, optimizer, own(world))
+    assert_same(weights(ddp), before)
     gradcomp.register_ddp_hook(ddp, optimizer, method)
     train(ddp, optimizer, own(world), range(3))
-    (stream,) = through_a_file(method.state_dict())["streams"]
-    assert stream["steps"] == 3
+    assert [stream["steps"] for stream in method.state_dict()["streams"]] == [3]
+    train(*hooked(method, ddp.module), own(world), range(4))
+    assert [stream["steps"] for stream in method.state_dict()["streams"]] == [4]
+
+
+@scenario()
+def a_shallow_copy_from_before_the_call_is_compressed_too(world):
+    """Accelerate makes one for regional compilation."""
+    ddp = DDP(Net())
+    twin, optimizer = object.__new__(DDP), momentum_sgd(ddp.parameters())
+    vars(twin).update(vars(ddp))
+    gradcomp.register_ddp_hook(ddp, optimizer, sparse("DGC"))
+    assert_same(train(twin, optimizer, own(world)), plainly(world))
+
+
+@scenario()
+def a_wrapper_that_is_let_go_stops_at_once(world):
+    model, method = Net(), sparse("DGC")
+    ddp, _ = hooked(method, model)
+    ddp(world.rank)
+    gc.disable()
+    try:
+        del ddp
+        if world.rank == 0:
+            model(0).backward()
+    finally:
+        gc.enable()
+    assert method.stats().collectives == 0
+
+
+@scenario()
+def a_forked_worker_leaves_the_garbage_of_its_parent_alone(world):
+    gc.disable()
+    try:
+        plainly(world)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            gc.collect()
+            os._exit(0)
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@scenario()
+def a_model_may_be_cast_after_the_call(world):
+    def run(late):
+        ddp, optimizer = hooked(sparse("DGC"), Net(torch.float32).to(late or torch.float64))
+        ddp(world.rank).backward()
+        optimizer.zero_grad()
+        ddp.double()
+        for batch in range(2):
+            ddp(world.rank, batch).backward()
+        optimizer.step()
+        return weights(ddp)
+
+    assert_same(run(torch.float32), run(None))
+
+
+@scenario()
+def a_half_that_is_frozen_in_turn_sends_nothing(world):
+    ddp, method = DDP(Net()), sparse("DGC")
+    halves = list(ddp.module.children())
+    optimizers = [momentum_sgd(half.parameters()) for half in halves]
+    gradcomp.register_ddp_hook(ddp, optimizers, method)
+    for step in range(4):
+        halves[step % 2].requires_grad_(True)
+        halves[1 - step % 2].requires_grad_(False)
+        world.assert_agreed(train(ddp, optimizers[step % 2], own(world), [step]))
+    assert method.stats().gradient_bytes == 2 * sum(p.nbytes for p in ddp.parameters())
 
 
 @scenario()

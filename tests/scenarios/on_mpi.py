@@ -146,6 +146,7 @@ def a_second_optimizer_may_follow_the_first(world):
         method = lossless("TopK")
         for make in (momentum_sgd, torch.optim.AdamW):
             train(model, wrap(model, method, make), loss_at)
+        assert len(method.state_dict()["streams"]) <= 1
         return weights(model)
 
     def mean_loss(model, step):
@@ -153,6 +154,13 @@ def a_second_optimizer_may_follow_the_first(world):
 
     expected = run(Net(), lambda model, _, make: make(model.parameters()), mean_loss)
     assert_close(run(Net(), world.wrap, own(world)), expected)
+
+
+@scenario()
+def assigning_state_reaches_the_wrapped_optimizer(world):
+    optimizer = world.wrap(Net(), gradcomp.DGC())
+    optimizer.state = fresh = {}
+    assert optimizer.optimizer.state is fresh
 
 
 @scenario()

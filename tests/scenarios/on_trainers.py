@@ -3,6 +3,7 @@
 import os
 import pickle
 import warnings
+from unittest import mock
 
 import accelerate
 import lightning
@@ -77,6 +78,8 @@ def with_accelerate(method, folder, resume=None):
 
 
 class Module(lightning.LightningModule):
+    renews = False
+
     def __init__(self, automatic):
         super().__init__()
         self.net, self.automatic_optimization = Net(), automatic
@@ -88,6 +91,10 @@ class Module(lightning.LightningModule):
         self.optimizers().zero_grad()
         self.manual_backward(loss)
         self.optimizers().step()
+
+    def on_train_epoch_start(self):
+        if self.renews:
+            self.trainer.strategy.setup_optimizers(self.trainer)
 
     def configure_optimizers(self):
         return momentum_sgd(self.parameters())
@@ -163,6 +170,13 @@ def a_trainer_may_train_again(world):
     assert_same(weights(trainer.model), expected)
     trainer.train()
     assert [stream["steps"] for stream in method.state_dict()["streams"]] == [STEPS]
+
+
+@scenario()
+def lightning_may_set_up_new_optimizers(world):
+    with mock.patch.object(Module, "renews", True):
+        actual = with_lightning(lossless("DGC"), world.folder / "renewed")
+        assert_close(actual, with_lightning(None, world.folder / "renewed, dense"))
 
 
 @scenario()
