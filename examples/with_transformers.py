@@ -6,7 +6,7 @@ import transformers
 
 import gradcomp
 
-model, method = task.Model(), gradcomp.PowerSGD()
+model = task.Model()
 arguments = transformers.TrainingArguments(
     "build/with_transformers",
     num_train_epochs=task.EPOCHS,
@@ -16,7 +16,7 @@ arguments = transformers.TrainingArguments(
 )
 examples = [{"images": image, "labels": label} for image, label in task.TRAINING]
 trainer = transformers.Trainer(model, arguments, train_dataset=examples)
-gradcomp.register_trainer(trainer, compression=method)
+method = gradcomp.register_trainer(trainer, compression=gradcomp.OneBit())
 trainer.train()
 
 if trainer.is_world_process_zero():

@@ -11,18 +11,22 @@ import torch.distributed as dist
 
 from gradcomp.integrations.ddp import Registration, parameters_of, register_ddp_hook, unwrap_ddp
 from gradcomp.integrations.parallel_models import ddp_models_with
-from gradcomp.methods import Method
+from gradcomp.methods import Method, PowerSGD
 from gradcomp.methods.base import check_method
 
 
-def register_trainer(trainer: Any, compression: Method) -> None:
+def register_trainer(trainer: Any, compression: Method | None = None) -> Method:
     """Compresses a trainer's DDP gradients, and keeps each rank's state in its checkpoints.
 
     Args:
         trainer: A transformers or Lightning `Trainer`, or an `Accelerator` that has prepared its
             models and optimizers.
-        compression: A method, such as `gradcomp.PowerSGD()`.
+        compression: By default `PowerSGD(rank=32)`, which keeps closest to dense under AdamW.
+
+    Returns:
+        The method, for its statistics.
     """
+    compression = PowerSGD(rank=32) if compression is None else compression
     check_method(compression)
     kinds = {(base.__module__.split(".")[0], base.__name__) for base in type(trainer).__mro__}
     if getattr(trainer, "_gradcomp", None):
@@ -41,6 +45,7 @@ def register_trainer(trainer: Any, compression: Method) -> None:
             f"not {type(trainer).__name__}"
         )
     trainer._gradcomp = type(compression).__name__
+    return compression
 
 
 class Attachment:

@@ -180,6 +180,14 @@ def lightning_may_set_up_new_optimizers(world):
 
 
 @scenario()
+def the_default_is_the_setting_for_adamw(world):
+    trainer = transformers_trainer(None, world.folder / "default")
+    method = gradcomp.register_trainer(trainer)
+    trainer.train()
+    assert (type(method), method.rank, method.stats().steps) == (gradcomp.PowerSGD, 32, STEPS)
+
+
+@scenario()
 def misuse_of_a_trainer_is_named(world):
     with pytest.raises(TypeError, match="expected a transformers Trainer"):
         gradcomp.register_trainer(Net(), gradcomp.DGC())
