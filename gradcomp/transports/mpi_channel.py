@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 import threading
 import time
@@ -23,7 +24,7 @@ Phases = Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 LONGEST_MESSAGE = 1 << 30  # bytes; MPI counts in C ints
 _FAREWELL = 32767  # the largest tag that every MPI has. Collectives cycle through those below.
-_POLL = 1e-3  # seconds
+_POLL, _EAGER = 1e-3, 0.1  # seconds
 
 _changed = threading.Condition()  # guards all below, and all of this module's calls of MPI
 _unfinished: list[_Collective] = []
@@ -117,6 +118,10 @@ class _Collective:
         return self.finished
 
     def wait(self) -> Tensor:
+        # Messages stand still during a nap, so naps are for a peer that is long in coming.
+        eager_until = time.perf_counter() + _EAGER
+        while not self._done_or_deserted() and time.perf_counter() < eager_until:
+            os.sched_yield()
         nap_until(self._done_or_deserted)
         if self._error is not None:
             raise self._error
