@@ -70,7 +70,7 @@ clean:
 
 .venv/.requirements: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --requirement requirements-dev.txt
+	$(BIN)/pip install --no-compile --requirement requirements-dev.txt
 	@touch $@
 
 # A new compiler's warning should stop a developer, and not someone who is trying the demo.

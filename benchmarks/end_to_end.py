@@ -1,6 +1,6 @@
 """The time that each way of averaging adds to a training step, on 2 ranks and a slow link.
 
-python -m benchmarks.end_to_end [--rate 2gbit] [--horovod]
+python -m benchmarks.end_to_end [--rate 2gbit] [--horovod] [--thin]
 
 Horovod has a run of its own, since its thread never rests and would slow the other ways in.
 It throttles the loopback of a network namespace of its own, and needs iproute2.
@@ -23,7 +23,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import gradcomp
 
-VOCABULARY, WIDTH, LAYERS, TOKENS = 256, 512, 6, 64
+VOCABULARY, TOKENS = 256, 64
+# 19.2M parameters in 75 tensors, or 1M in 963.
+WIDTH, LAYERS = (32, 80) if "--thin" in sys.argv else (512, 6)
 WARM, ROUNDS, STEPS_A_ROUND = 3, 10, 3  # all take turns, so that noise falls on all alike
 
 Run = tuple[nn.Module, torch.optim.Optimizer]
@@ -35,7 +37,6 @@ METHODS: dict[str, Callable[[], gradcomp.Method]] = {
 
 
 def make_model() -> nn.Module:
-    """19.2M parameters."""
     torch.manual_seed(0)
     blocks = (
         nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0.0, batch_first=True)
@@ -145,7 +146,7 @@ def launch(rate: str, horovod: bool) -> int:
         launcher = [str(Path(sys.executable).with_name("horovodrun")), "-np", "2", "--gloo"]
     with tempfile.TemporaryDirectory() as folder:
         worker = [sys.executable, "-m", "benchmarks.end_to_end", "--store", f"{folder}/store"]
-        worker += ["--horovod"] * horovod
+        worker += sys.argv[1:]
         environment = ["env", "GLOO_SOCKET_IFNAME=lo"]
         return subprocess.call([*namespace, *environment, *launcher, *worker], timeout=1800)
 
@@ -154,6 +155,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="2gbit", help="in tc's spelling, or none")
     parser.add_argument("--horovod", action="store_true", help="in place of DDP and MPI")
+    parser.add_argument("--thin", action="store_true", help="a model of many small tensors")
     parser.add_argument("--store", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.store:

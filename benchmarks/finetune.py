@@ -2,8 +2,8 @@
 
 torchrun --nproc-per-node 2 -m benchmarks.finetune [--only NAME ...]
 
-The text is the Python language reference that comes with Python (PSF licence). The model is
-downloaded from Hugging Face. Results add up in --results, so candidates can be run one at a time.
+It needs matplotlib, and downloads the model from Hugging Face. The text is the language reference
+that comes with Python (PSF licence). Results add up in --results, so candidates can be run singly.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,9 @@ class Launch(NamedTuple):
 
 
 def each_scenario(*launches):
+    """With GRADCOMP_TEST_ALL=1, "usual" suites have every method in every scenario."""
+    if os.environ.get("GRADCOMP_TEST_ALL") == "1":
+        launches = [each._replace(suite=each.suite.replace("usual", "all")) for each in launches]
     return pytest.mark.parametrize(
         ("launch", "label"),
         [

@@ -2,9 +2,10 @@
 
 from tests.suites import Launch, each_scenario
 
-ALL = Launch("ddp", "all", "torchrun", 3)
+USUAL = Launch("ddp", "usual", "torchrun", 2)
+MANY = Launch("ddp", "many", "torchrun", 3)
 
 
-@each_scenario(ALL, ALL.resumed(), Launch("trainers", "own", "torchrun", 2))
+@each_scenario(USUAL, USUAL.resumed(), MANY, Launch("trainers", "own", "torchrun", 2))
 def test_scenario(launch, label):
     launch.check(label)

@@ -5,12 +5,12 @@ import json
 from tests.launch import ISOLATED, launch
 from tests.suites import Launch, each_scenario
 
-KINDS = Launch("horovod", "kinds", "horovod-gloo", 3)
-ALL = Launch("horovod", "all", "horovod-mpi", 2)
+USUAL = Launch("horovod", "usual", "horovod-mpi", 2)
+MANY = Launch("horovod", "many", "horovod-gloo", 3)
 ALONE = [Launch("horovod", "alone", launcher, 1) for launcher in ("horovod-gloo", "horovod-mpi")]
 
 
-@each_scenario(KINDS, ALL, KINDS.resumed(), ALL.resumed(), *ALONE)
+@each_scenario(USUAL, USUAL.resumed(), MANY, *ALONE)
 def test_scenario(launch, label):
     launch.check(label)
 

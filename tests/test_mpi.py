@@ -13,7 +13,7 @@ transport = gradcomp.transports.MPI()
 """
 
 
-@each_scenario(ALL, ALL.resumed(), Launch("mpi", "promises", "mpirun", 8))
+@each_scenario(ALL, ALL.resumed(), Launch("mpi", "many", "mpirun", 8))
 def test_scenario(launch, label):
     launch.check(label)
 

@@ -6,6 +6,7 @@ LAUNCHER ... python -m tests.scenarios.launched WAY SUITE FOLDER [PART OF A LABE
 import faulthandler
 import importlib
 import json
+import re
 import sys
 import time
 import traceback
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 import gradcomp
-from tests.scenarios import training
+from tests.scenarios import promises, training
 from tests.scenarios.collectives import COLLECTIVES
 from tests.scenarios.promises import PROMISES
 from tests.scenarios.world import METHODS, World
@@ -24,6 +25,15 @@ SECONDS_A_SCENARIO = 120
 
 # Between them these use every kind of round. They also run where a launch is slower.
 OF_EACH_KIND = ["DGC", "PowerSGD", "Threshold-sharded", "Hierarchical"]
+AMONG_MANY = [
+    promises.replicas_agree,
+    promises.nothing_leaks,
+    promises.a_step_with_an_overflow_never_happened,
+    promises.awkward_shapes_give_the_right_mean,
+    promises.each_gradient_keeps_its_type,
+    promises.ranks_that_differ_all_raise,
+    training.a_parameter_that_no_rank_uses_stays_put,
+]
 
 
 def for_methods(functions, names, prefix=""):
@@ -41,23 +51,36 @@ def way_in(way):
 
 
 def scenarios(way, suite):
-    """By label: a function of a world, and its other arguments."""
-    names = METHODS if suite.startswith("all") else OF_EACH_KIND
+    """By label: a function of a world, and its other arguments.
+
+    all: every scenario, with every method.
+    usual: the same, but training loops with only one method of each kind.
+    many: what the number of ranks bears on.
+    own: what only this way in has.
+    """
     if suite == "alone":
         return for_methods([way_in(way).one_rank_trains_as_if_alone], METHODS)
+    if suite == "own":
+        return plain(way_in(way).OWN)
+    if suite == "many":
+        found = plain(COLLECTIVES) | for_methods(AMONG_MANY, OF_EACH_KIND)
+        for registry in way_in(way).REGISTRIES:
+            for label, entry in plain(registry).items():
+                if re.search("delays|apart_from_the_rest|broadcast|groups|join_equals", label):
+                    found[label] = entry
+        return found
+    names = METHODS if suite.startswith("all") else OF_EACH_KIND
     if suite.endswith("resumed"):
         return for_methods([training.resume_in_the_middle_of_warm_up], names)
-    if suite == "own":
-        return {label: (function,) for label, function in way_in(way).OWN.plain.items()}
-    found = {label: (function,) for label, function in COLLECTIVES.plain.items()}
-    found |= for_methods(PROMISES, names)
-    if suite == "promises":
-        return found
+    found = plain(COLLECTIVES) | for_methods(PROMISES, METHODS)
     found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
     for registry in way_in(way).REGISTRIES:
-        found |= for_methods(registry.for_every_method, names)
-        found |= {label: (function,) for label, function in registry.plain.items()}
+        found |= for_methods(registry.for_every_method, names) | plain(registry)
     return found | for_methods([training.train_and_save], names)
+
+
+def plain(registry):
+    return {label: (function,) for label, function in registry.plain.items()}
 
 
 def main(way, suite, folder, only=""):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import gradcomp
 from tests.scenarios.models import Net, assert_close, momentum_sgd, sparse, weights
@@ -107,7 +107,7 @@ def with_lightning(method, folder, resume=None, automatic=True):
         accelerator="cpu",
         devices=dist.get_world_size(),
         strategy="ddp",
-        max_steps=STEPS,
+        max_epochs=STEPS // SAVED_AT,
         accumulate_grad_batches=passes,
         callbacks=[saver],
         logger=False,
@@ -120,7 +120,8 @@ def with_lightning(method, folder, resume=None, automatic=True):
     module = Module(automatic)
     (inputs,) = noise([(SAVED_AT * passes * trainer.world_size, 12)], dtype=torch.float64)
     path = resume and resume / f"step={SAVED_AT}.ckpt"
-    trainer.fit(module, DataLoader(inputs), ckpt_path=path, weights_only=True)
+    loader = DataLoader(inputs, sampler=DistributedSampler(inputs, shuffle=False))
+    trainer.fit(module, loader, ckpt_path=path, weights_only=True)
     return weights(module)
 
 

@@ -382,6 +382,7 @@ def every_rank_skips_an_overflow_under_a_scaler(world, loop):
                 assert scaler.get_scale() == before / 2
             scaled_step(model, optimizer, scaler, model(world.rank, step), loop)
         assert_same(weights(model), expected)
+        del scaler  # or each method starts with a slow collection, to see if it is garbage
 
 
 @scenario("horovod", "pytorch", "unscale first")
