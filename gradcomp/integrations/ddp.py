@@ -6,7 +6,6 @@ import functools
 import itertools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -137,8 +136,9 @@ class _Model:
         self.members: list[_Member] = []
         self._rest: Session | None = None  # for the parameters that no member has
         self._claimed: set[Tensor] = set()
-        self._passes: Counter[Tensor] = Counter()
-        self._arrived: set[Tensor] = set()  # in the backward that is being averaged
+        self._passes: dict[Tensor, int] = {}
+        self._compiled = False  # whether this backward is, and so has to count its gradients
+        self._arrived: set[Tensor] = set()
         self.armed = self._queued = self._begun = False
         self._hooks = hooks.GradientHooks(self._count, self._rewind)
         self._hooks.watch(self.names)
@@ -172,13 +172,16 @@ class _Model:
 
     def exchange(self) -> None:
         self._begin()
-        passes, self._passes = self._passes, Counter()
+        passes, self._passes = self._passes, {}
         self.armed = self._begun = False
         for session in self._sessions():
             ours = session.parameters.listed()
             # A GAN freezes each of its halves in turn. A rank that has joined would not know.
             if self.in_join or any(p.requires_grad or p in passes for p in ours):
-                session.synchronize({p: passes[p] for p in ours if p in passes})
+                alone = len(ours) == len(self.names)
+                session.synchronize(
+                    passes if alone else {p: passes[p] for p in ours if p in passes}
+                )
 
     def stand_by(self) -> None:
         self._cover_the_rest()
@@ -200,23 +203,30 @@ class _Model:
 
     def _rewind(self, _: object) -> None:
         """A backward that adds to the results is averaged, even if it is only a penalty's."""
+        if self._passes:  # only the first gradient after an exchange has anything to do
+            return
         with _lock:
-            if not self._passes:
-                rewound = [member.session.rewind() for member in self.members]
-                self.armed |= any(rewound) and not self.accumulating
-                if self._rest is not None:
-                    self._rest.rewind()
+            rewound = [member.session.rewind() for member in self.members]
+            self.armed |= any(rewound) and not self.accumulating
+            if self._rest is not None:
+                self._rest.rewind()
 
     def _count(self, parameter: Tensor) -> None:
         with _lock:
-            self._passes[parameter] += 1
-            if self.armed:
+            self._passes[parameter] = self._passes.get(parameter, 0) + 1
+            if not self.armed:
+                return
+            if not (self._queued and self._begun):
                 self.begin_backward()
                 self._begin()
+                self._compiled = hooks.is_compiled_backward()
+            for member in self.members:
+                member.session.ready(parameter)
+            if self._rest is not None:
+                self._rest.ready(parameter)
+            if self._compiled:
                 self._arrived.add(parameter)
-                for session in self._sessions():
-                    session.ready(parameter)
-                if hooks.is_compiled_backward() and self._has_every_gradient():
+                if self._has_every_gradient():
                     self.end_backward()
 
     def _has_every_gradient(self) -> bool:

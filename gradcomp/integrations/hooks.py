@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -128,11 +129,15 @@ def _identities(optimizer: Any) -> set[int]:
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    reference = weakref.WeakMethod(method)
+    """Also keeps it from being compiled. That guard is slow, so it is used only when tracing."""
+    bound: Any = method
+    owner, function = weakref.ref(bound.__self__), bound.__func__
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(*arguments: Any) -> None:
-        if (alive := reference()) is not None:
-            alive(*arguments)
+        if is_dynamo_compiling():
+            untraced(*arguments)
+        elif (alive := owner()) is not None:
+            function(alive, *arguments)
 
-    return call  # type: ignore[no-any-return]
+    untraced = torch.compiler.disable(call)
+    return call

@@ -2,20 +2,17 @@
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
 
 from torch import Tensor
 
 
-class Mark(NamedTuple):
+class Mark:
     """A tensor as it once was."""
 
-    tensor: weakref.ref[Tensor]
-    version: int
+    __slots__ = ("tensor", "version")
 
-    @classmethod
-    def of(cls, gradient: Tensor) -> "Mark":
-        return cls(weakref.ref(gradient), gradient._version)
+    def __init__(self, gradient: Tensor) -> None:
+        self.tensor, self.version = weakref.ref(gradient), gradient._version
 
     def writes_since(self, gradient: Tensor | None) -> int | None:
         """None if `gradient` is another tensor altogether."""
@@ -31,8 +28,8 @@ class Results:
     """
 
     def __init__(self, parameters: Iterable[Tensor] = (), stateful: Collection[Tensor] = ()):
-        self._marks = {p: Mark.of(p.grad) for p in parameters if p.grad is not None}
-        self._stateful = [p for p in self._marks if p in stateful]
+        self._marks = {p: Mark(grad) for p in parameters if (grad := p.grad) is not None}
+        self._stateful = [p for p in self._marks if p in stateful] if stateful else []
         # Clipping and zeroing both count as one write, so one gradient is looked at, just before
         # backward adds to it.
         self._witness = next((p for p in self._stateful if p.requires_grad), None)

@@ -51,7 +51,7 @@ class DistributedOptimizer(Optimizer):
         inner, transport = hooks.innermost(optimizer), chosen(transport)
         parallel_models.check_not_averaged(optimizer, inner)
         self.optimizer, self._inner = optimizer, inner
-        self._passes: Counter[Tensor] = Counter()
+        self._passes: dict[Tensor, int] = {}
         self._synchronizes = True
         names = _names(named_parameters or ())
         self._session = session = Session(compression, transport, self, type(inner), names)
@@ -67,7 +67,7 @@ class DistributedOptimizer(Optimizer):
 
     def synchronize(self) -> None:
         """Puts the mean in `.grad` now, as clipping needs. `step` does not exchange it again."""
-        passes, self._passes = self._passes, Counter()
+        passes, self._passes = self._passes, {}
         self._session.synchronize(passes)
         self._hooks.watch(self._session.parameters.name_of)
 
@@ -125,8 +125,8 @@ class DistributedOptimizer(Optimizer):
         return False
 
     def _count(self, parameter: Tensor) -> None:
-        self._passes[parameter] += 1
-        if self._passes[parameter] >= self._full:
+        self._passes[parameter] = passes = self._passes.get(parameter, 0) + 1
+        if passes >= self._full:
             self._session.ready(parameter)
 
     def _synchronize_for_step(self) -> None:

@@ -62,12 +62,12 @@ class Session:
 
     def ready(self, parameter: Tensor) -> None:
         """Backward has finished this parameter's gradient."""
-        name = self.parameters.name_of.get(parameter)
-        if name is None or parameter.grad is None:
+        name, gradient = self.parameters.name_of.get(parameter), parameter.grad
+        if name is None or gradient is None:
             return
         with self._lock:
             self._outcome = None
-            self._finished.setdefault(parameter, Mark.of(parameter.grad))
+            self._finished.setdefault(parameter, Mark(gradient))
             if self._sends_early:
                 self.engine.ready(name)
 

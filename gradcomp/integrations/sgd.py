@@ -86,5 +86,5 @@ class MomentumStepper:
         if known is None or known.writes_since(buffer) != 0:
             if not buffer.is_cpu or buffer.to_dense().any():  # looking would stall a GPU
                 return False
-            self._zero_buffers[parameter] = Mark.of(buffer)
+            self._zero_buffers[parameter] = Mark(buffer)
         return True
