@@ -14,6 +14,10 @@ INSTALL := $(ACTIVATED) pip install --quiet --no-deps --no-build-isolation --edi
 TORCH_CUDA_ARCH_LIST ?= 7.5+PTX 9.0
 # A file's tests share its builds and launches, so each file stays in one process.
 IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Ranks wait for each other all the time, and take four times as long beside other work.
+IN_TURN := tests/test_horovod.py tests/test_ddp.py tests/test_mpi.py
+# pip is told not to compile modules, most of which nothing imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-cuda-emulated gpu-check lint format check-arm clean test-packages \
   missing-extension
@@ -35,7 +39,8 @@ demo: .venv/.built
 
 test: test-packages .venv/.built-strictly $(if $(ARGS),,test-cuda-emulated)
 	$(BIN)/python -m gradcomp install-horovod
-	$(ACTIVATED) pytest $(IN_PARALLEL) $(ARGS)
+	$(ACTIVATED) pytest $(or $(ARGS),$(IN_PARALLEL) $(IN_TURN:%=--ignore=%))
+	$(if $(ARGS),,$(ACTIVATED) pytest $(IN_TURN))
 
 test-cuda-emulated: .venv/.built-strictly
 	$(ACTIVATED) tests/emulator/run --numprocesses 2 $(ARGS)
