@@ -137,6 +137,7 @@ class Context:
     gain: float = 1.0  # multiplies the gradients as they are read
     # Set for the tensors whose results have momentum in them, so that the optimizer adds none.
     applied_momentum: Sequence[Momentum | None] = ()
+    voted: bool = False  # set if the results are not means, so that no gradient may be added
 
 
 Route = Callable[[Context], Exchange]

@@ -113,7 +113,8 @@ class Check:
             sanitizer += ["--kernel-name", "kns=gradcomp"]
             if self.device == "cpu":
                 sanitizer = []
-            for file in PARITY:
+            # With no sanitizer to run, a rehearsal would only repeat the parity tests.
+            for file in PARITY if sanitizer else PARITY[-1:]:
                 # Without torch's pool, each buffer has bounds of its own.
                 command = [*sanitizer, *self.pytest(file, SANITIZED)]
                 yield f"{tool}, {file}", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -49,3 +49,4 @@ class Outcome:
     unused: set[str] = field(default_factory=set)
     # The momentum that is already in a result, which is `shrink` times the update.
     momentum: dict[str, Momentum] = field(default_factory=dict)
+    voted: set[str] = field(default_factory=set)  # results that are not means

@@ -84,6 +84,7 @@ class Step:
         for context in self._contexts:
             layout = context.gradients.layout
             self._meter.averaged(layout, ring_bytes(layout.nbytes, context.size))
+            outcome.voted.update(layout.names if context.voted else ())
             for name, rule in zip(layout.names, context.applied_momentum):
                 if rule is not None:
                     outcome.momentum[name] = rule

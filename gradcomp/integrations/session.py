@@ -96,7 +96,7 @@ class Session:
         self._outcome = outcome = self.engine.finish()
         for name, result in outcome.replaced.items():
             parameters.by_name[name].grad = _like(parameters.by_name[name], result)
-        stateful = {parameters.by_name[name] for name in self.engine.stateful()}
+        stateful = {parameters.by_name[name] for name in self.engine.stateful() | outcome.voted}
         self._results = Results(parameters.name_of, stateful)
 
     def rewind(self) -> bool:

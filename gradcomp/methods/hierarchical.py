@@ -98,6 +98,6 @@ def _between_nodes(context: Context, nodes: Nodes, route: Route) -> Exchange:
             request = exchange.send(answer)
         except StopIteration:
             break
-    context.applied_momentum = inner.applied_momentum
+    context.applied_momentum, context.voted = inner.applied_momentum, inner.voted
     divisor = context.divisor / context.size / headroom
     ops.unflatten(flat, context.gradients, divisor, context.status)

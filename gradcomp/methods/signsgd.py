@@ -29,6 +29,7 @@ class SignSGD(Quantizer):
         return ops.Packing("vote", 1)
 
     def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
+        context.voted = True
         return feedback_for(context, residual=False)
 
 

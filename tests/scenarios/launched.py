@@ -72,7 +72,9 @@ def scenarios(way, suite):
     names = METHODS if suite.startswith("all") else OF_EACH_KIND
     if suite.endswith("resumed"):
         return for_methods([training.resume_in_the_middle_of_warm_up], names)
-    found = plain(COLLECTIVES) | for_methods(PROMISES, METHODS)
+    slow = promises.collectives_follow_buckets_not_tensors  # its model has 1,000 tensors
+    found = plain(COLLECTIVES) | for_methods([slow], names)
+    found |= for_methods([each for each in PROMISES if each is not slow], METHODS)
     found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
     for registry in way_in(way).REGISTRIES:
         found |= for_methods(registry.for_every_method, names) | plain(registry)

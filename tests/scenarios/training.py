@@ -346,8 +346,9 @@ def accumulating_onto_a_compressed_result_is_refused(world, clip):
             optimizer.step()
 
     run(gradcomp.Dense())
-    with pytest.raises(RuntimeError, match="backward_passes_per_step"):
-        run(sparse("TopK"))
+    for name in ("TopK", "SignSGD"):
+        with pytest.raises(RuntimeError, match="backward_passes_per_step"):
+            run(sparse(name))
 
 
 def scaled_step(model, optimizer, scaler, loss, loop):
