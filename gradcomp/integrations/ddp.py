@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradcomp.engine import gather_json
 from gradcomp.integrations import hooks, reducer, sgd
 from gradcomp.integrations.parallel_models import check_not_sharded
+from gradcomp.integrations.parameters import parameters_of
 from gradcomp.integrations.session import Session
 from gradcomp.methods import Dense, Method
 from gradcomp.methods.base import check_method
@@ -60,10 +61,6 @@ def unwrap_ddp(model: Any) -> DistributedDataParallel:
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(f"expected a DistributedDataParallel model, not {type(model).__name__}")
     return model
-
-
-def parameters_of(optimizer: Optimizer) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 class Registration:

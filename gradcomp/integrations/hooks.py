@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from gradcomp.integrations.parameters import parameters_of
 from gradcomp.integrations.session import Closure, Session
 
 
@@ -109,7 +110,7 @@ def innermost(optimizer: Any) -> Optimizer:
         if (
             inner is not optimizer
             and hasattr(type(inner), "step")
-            and _identities(inner) == _identities(optimizer)
+            and parameters_of(inner) == parameters_of(optimizer)
         ):
             return innermost(inner)
     if not isinstance(optimizer, Optimizer) or "_optimizer_step_pre_hooks" not in vars(optimizer):
@@ -122,10 +123,6 @@ def innermost(optimizer: Any) -> Optimizer:
 def remove_all(handles: Iterable[RemovableHandle]) -> None:
     for handle in handles:
         handle.remove()
-
-
-def _identities(optimizer: Any) -> set[int]:
-    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

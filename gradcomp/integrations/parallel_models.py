@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradcomp.integrations.parameters import parameters_of
+
 
 def check_not_sharded(parameters: Iterable[Tensor]) -> None:
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
@@ -23,7 +25,7 @@ def check_not_sharded(parameters: Iterable[Tensor]) -> None:
 def check_not_averaged(given: Any, inner: Optimizer) -> None:
     if hasattr(given, "skip_synchronize") or hasattr(inner, "_gradcomp"):
         raise TypeError("this optimizer is distributed already; give compression= to that one")
-    parameters = {p for group in inner.param_groups for p in group["params"]}
+    parameters = parameters_of(inner)
     check_not_sharded(parameters)
     if ddp_models_with(parameters):
         gc.collect()  # one that is garbage by now does not count

@@ -12,6 +12,11 @@ from gradcomp.protocol import Momentum
 from gradcomp.segments import DTYPES, Slot
 
 
+def parameters_of(optimizer: object) -> set[Tensor]:
+    """Empty for an object with no parameter groups."""
+    return {p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+
+
 class Parameters:
     gain = 1.0
     partial = False

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradcomp.integrations.ddp import Registration, parameters_of, register_ddp_hook, unwrap_ddp
+from gradcomp.integrations.ddp import Registration, register_ddp_hook, unwrap_ddp
 from gradcomp.integrations.parallel_models import ddp_models_with
+from gradcomp.integrations.parameters import parameters_of
 from gradcomp.methods import Method, PowerSGD
 from gradcomp.methods.base import check_method
 
