@@ -25,11 +25,11 @@ std::unique_ptr<Table> make_table(
     const Addresses& new_residual, const std::vector<double>& gain, const std::vector<double>& beta,
     const std::vector<bool>& nesterov, const std::vector<double>& scale,
     const std::vector<int64_t>& keep, const std::vector<uint64_t>& key,
-    const std::vector<int64_t>& row) {
+    const std::vector<int64_t>& row, const std::vector<int64_t>& words) {
   auto table = std::make_unique<Table>();
   table->segments.resize(size.size());
   Bucket& bucket =
-      table->bucket = {dtype, table->segments.data(), static_cast<int64_t>(size.size()), 0, 0};
+      table->bucket = {dtype, table->segments.data(), static_cast<int64_t>(size.size()), 0, 0, 0};
   int64_t columns = 0, rows = 0;
   for (size_t i = 0; i < size.size(); ++i) {
     const auto cell = [&](const auto& column, auto otherwise) -> decltype(otherwise) {
@@ -58,6 +58,8 @@ std::unique_ptr<Table> make_table(
     segment.rows = divide_up(segment.size, segment.row);
     segment.columns_before = std::exchange(columns, columns + segment.row);
     segment.rows_before = std::exchange(rows, rows + segment.rows);
+    segment.words = cell(words, int64_t{});
+    segment.words_before = std::exchange(bucket.words, bucket.words + segment.words);
   }
   return table;
 }
@@ -85,7 +87,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init(&make_table), "dtype"_a, "size"_a, "gradient"_a, "momentum"_a = none,
            "new_momentum"_a = none, "residual"_a = none, "new_residual"_a = none, "gain"_a = none,
            "beta"_a = none, "nesterov"_a = none, "scale"_a = none, "keep"_a = none, "key"_a = none,
-           "row"_a = none);
+           "row"_a = none, "words"_a = none);
 
   py::enum_<Rule>(module, "Rule")
       .value("ternary", Rule::ternary)
@@ -94,10 +96,17 @@ PYBIND11_MODULE(_native, module) {
       .value("vote", Rule::vote)
       .value("scaled_sign", Rule::scaled_sign)
       .value("two_means", Rule::two_means)
+      .value("gaussian", Rule::gaussian)
+      .value("tree", Rule::tree)
       .value("float16", Rule::float16)
       .value("bfloat16", Rule::bfloat16);
 
-  py::class_<Packing>(module, "Packing").def(py::init<Rule, int, double>());
+  py::class_<Packing>(module, "Packing").def(py::init<Rule, int, double, double>());
+
+  py::enum_<Scheme>(module, "Scheme")
+      .value("zero_runs", Scheme::zero_runs)
+      .value("omega", Scheme::omega)
+      .value("repeats", Scheme::repeats);
 
   py::class_<Kernels>(module, "InstructionSet");
   py::class_<OnThreads> methods(module, "Kernels");
@@ -109,7 +118,7 @@ PYBIND11_MODULE(_native, module) {
                                       on.kernels->name(given..., on.threads);    \
                                     }),                                          \
               without_gil);
-  GRADCOMP_KERNELS(GRADCOMP_BIND)
+  GRADCOMP_CPU_KERNELS(GRADCOMP_BIND)
 
   py::dict supported;
   for (const auto& [name, kernels] : supported_kernels()) {

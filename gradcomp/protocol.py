@@ -61,6 +61,7 @@ class AllToAll(Round):
 
 
 Exchange = Generator[Round, Tensor, None]
+Rounds = Generator[Round, Tensor, Tensor]
 
 
 def gather_ragged(
@@ -105,10 +106,14 @@ class Momentum(NamedTuple):
 
 
 class StateOf(Protocol):
-    def __call__(self, piece: str, layout: Layout = ...) -> State:
+    def __call__(
+        self, piece: str, layout: Layout = ..., *, scaled: bool = ..., written: bool = ...
+    ) -> State:
         """A named piece of this rank's state, zero at first.
 
-        It is shaped like the bucket, or like a `layout` that is derived from the bucket's.
+        It is shaped like the bucket, or like a `layout` that is derived from the bucket's. A piece
+        that is `scaled` is in units of the gradient, and is corrected if the loss scale turns out
+        to have been another. Unless it is `written` in this step, only its old side may be used.
         """
 
 

@@ -93,12 +93,16 @@ class Slot:
 
 
 class Layout:
-    """Slots of one type and device, with what every step asks about them worked out once."""
+    """Slots of one type and device, with what every step asks about them worked out once.
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = tuple(slots)
+    State for `adjoining` slots lies end to end, so that it can also be seen as one tensor.
+    """
+
+    def __init__(self, slots: Sequence[Slot], adjoining: bool = False) -> None:
+        self.slots, self.adjoining = tuple(slots), adjoining
         self.dtype, self.device = slots[0].dtype, slots[0].device
-        self.state_dtype = torch.promote_types(self.dtype, torch.float32)
+        is_half = self.dtype in (torch.float16, torch.bfloat16)
+        self.state_dtype = torch.float32 if is_half else self.dtype
         self.names = [slot.name for slot in slots]
         self.shapes = [slot.shape for slot in slots]
         self.formats = [slot.memory_format for slot in slots]

@@ -9,6 +9,9 @@
   X(select, const Bucket&, void* payload, bool masking)                                          \
   X(sample, const Bucket&, void* payload, uint64_t key)                                          \
   X(scatter_mean, const Bucket&, void* payloads, int64_t peers, double divisor, int32_t* status) \
+  X(add_entries, const Bucket&, void* payload)                                                   \
+  X(pack_indices, const Bucket&, int32_t* entries, int width, void* payload)                     \
+  X(unpack_indices, const Bucket&, void* payloads, int64_t peers, int32_t* entries, int width)   \
   X(pack, const Bucket&, Packing, uint64_t key, void* payload)                                   \
   X(unpack_mean, const Bucket&, Packing, void* payloads, int64_t peers, double divisor,          \
     int32_t* status)                                                                             \

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "common/codebooks.h"
 #include "common/packed_payload.h"
 #include "common/rounding.h"
 
@@ -12,14 +13,21 @@ template <class Real, Rule Kind>
 struct Header {
   static constexpr bool kLevels = Kind == Rule::ternary || Kind == Rule::levels;
   static constexpr bool kHalves = Kind == Rule::float16 || Kind == Rule::bfloat16;
-  static constexpr bool kSigns = !kLevels && !kHalves && Kind != Rule::threshold;
+  static constexpr bool kSigns =
+      !kLevels && !kHalves && Kind != Rule::threshold && Kind != Rule::tree;
   static constexpr bool kScalesTiles = Kind == Rule::levels || Kind == Rule::float16;
   // The width of a code, or 0 if that varies.
-  static constexpr int kBits = kSigns ? 1 : kHalves ? 16 : Kind == Rule::levels ? 0 : 2;
+  static constexpr int kBits = Kind == Rule::levels || Kind == Rule::gaussian ? 0
+                               : kSigns                                       ? 1
+                               : kHalves                                      ? 16
+                               : Kind == Rule::tree                           ? 8
+                                                                              : 2;
   // What must be known of every row before the first tile, and of each tile.
   static constexpr int kOfRows = Kind == Rule::ternary       ? kLargest | kSquares
                                  : Kind == Rule::scaled_sign ? kMagnitudes
                                  : Kind == Rule::two_means   ? kBySign
+                                 : Kind == Rule::gaussian    ? kSquares
+                                 : Kind == Rule::tree        ? kLargest
                                                              : kNothing;
   static constexpr int kOfTiles = Kind == Rule::float16 ? kLargest | kLeast
                                   : kOfRows == kNothing && Kind != Rule::bfloat16 ? kLargest
@@ -30,7 +38,12 @@ struct Header {
   Packed<Real> packed;
 
   GRADCOMP_INLINE int bits() const { return kBits ? kBits : packing.bits; }
-  GRADCOMP_INLINE Real top() const { return static_cast<Real>((1 << (bits() - 1)) - 1); }
+  GRADCOMP_INLINE Real top() const {
+    return static_cast<Real>(Kind == Rule::tree ? 1 : (1 << (bits() - 1)) - 1);
+  }
+
+  // Levels are rounded at random, unless a residual keeps the error, which could then grow.
+  GRADCOMP_INLINE bool rounds_to_nearest() const { return segment.new_residual != nullptr; }
 
   GRADCOMP_INLINE bool has_row_means() const {
     return Kind == Rule::two_means && segment.row >= kLeastRowWithMeans;
@@ -42,13 +55,14 @@ struct Header {
   // Takes a row's means, and says whether its bit among the live rows is to be set.
   GRADCOMP_INLINE bool note_row(int64_t row, const Sums& sums) const {
     if (has_row_means()) set_means(row, sums, segment.row);
-    return live_words() && sums.magnitudes + sums.positive - sums.negative != 0;
+    return live_words() && sums.magnitudes + sums.squares + sums.positive - sums.negative != 0;
   }
 
   // Comes after the rows and before the tiles.
   GRADCOMP_INLINE void note_total(const Sums& sums, int64_t live_rows) const {
-    if (Kind == Rule::ternary) {
-      packed.set_scale(0, level_scale<Real>(clipped_largest(sums, packing.parameter)));
+    if (Kind == Rule::ternary || Kind == Rule::tree) {
+      const double largest = clipped_largest(sums, packing.parameter) * packing.stretch;
+      packed.set_scale(0, level_scale<Real>(largest));
     } else if (Kind == Rule::threshold) {
       packed.set_scale(0, 0);
     } else if (Kind == Rule::vote) {
@@ -73,9 +87,9 @@ struct Header {
     if (Kind == Rule::vote) set_levels(0, __builtin_nan(""), -__builtin_nan(""));
   }
 
-  // For 16-bit floats, a negative scale means bfloat16. Signs have levels instead.
+  // For 16-bit floats, a negative scale means bfloat16. Plain signs have levels instead.
   GRADCOMP_INLINE Real scale_at(int64_t begin) const {
-    if (kSigns || Kind == Rule::bfloat16) return -1;
+    if (kBits == 1 || Kind == Rule::bfloat16) return -1;
     return packed.scale(kScalesTiles ? begin / kTile : 0);
   }
 
@@ -88,7 +102,9 @@ struct Header {
   // What multiplies a code as it is decoded.
   GRADCOMP_INLINE Real step(Real scale, Real weight) const {
     if (kHalves) return (scale < 0 ? -scale : scale) * weight;
-    return (kLevels ? scale / top() : static_cast<Real>(packing.parameter) + scale) * weight;
+    return (Kind != Rule::threshold ? scale / top()
+                                    : static_cast<Real>(packing.parameter) + scale) *
+           weight;
   }
 
   // What a sign stands for. Rows that are all zero decode to zero.
@@ -107,7 +123,8 @@ struct Header {
       set_levels(pair, sums.positive / larger<int64_t>(1, count - sums.negatives),
                  sums.negative / larger<int64_t>(1, sums.negatives));
     } else {
-      const double mean = sums.magnitudes / larger<int64_t>(1, count);
+      const double mean = Kind == Rule::gaussian ? sqrt(sums.squares / larger<int64_t>(1, count))
+                                                 : sums.magnitudes / larger<int64_t>(1, count);
       set_levels(pair, mean, -mean);
     }
   }
@@ -134,6 +151,10 @@ void with_rule(Rule rule, Body body) {
       return body(std::integral_constant<Rule, Rule::scaled_sign>{});
     case Rule::two_means:
       return body(std::integral_constant<Rule, Rule::two_means>{});
+    case Rule::gaussian:
+      return body(std::integral_constant<Rule, Rule::gaussian>{});
+    case Rule::tree:
+      return body(std::integral_constant<Rule, Rule::tree>{});
     case Rule::float16:
       return body(std::integral_constant<Rule, Rule::float16>{});
     case Rule::bfloat16:

@@ -7,12 +7,24 @@
 
 namespace gradcomp {
 
-enum class Rule { ternary, levels, threshold, vote, scaled_sign, two_means, float16, bfloat16 };
+enum class Rule {
+  ternary,
+  levels,
+  threshold,
+  vote,
+  scaled_sign,
+  two_means,
+  gaussian,
+  tree,
+  float16,
+  bfloat16
+};
 
 struct Packing {
   Rule rule;
   int bits;          // of a code
   double parameter;  // ternary: the clip, in RMS; threshold: tau
+  double stretch;    // ternary: what multiplies the scale
 };
 
 // Codes lie in tiles of 32 rows and 16 columns, in the elements' order. Each column is a stream of

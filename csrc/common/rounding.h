@@ -51,6 +51,7 @@ GRADCOMP_INLINE double clipped_largest(const Sums& sums, double clip) {
 // Stochastic rounding works in fixed point: a level with this many bits of fraction, plus as many
 // random bits, rounded down.
 constexpr int kFractionBits = 23;
+constexpr uint32_t kMiddleDraw = 1u << 31;  // which rounds to the nearest
 
 // value * factor, held within `top` either way, in fixed point. The caller makes it an integer.
 template <class Value, class Real>

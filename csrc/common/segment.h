@@ -34,6 +34,8 @@ struct Segment {
   // The tensor as a matrix, for the kernels that ask. Only a last row can be short.
   int64_t row, rows;
   int64_t columns_before, rows_before;  // sums of these two over the earlier segments
+
+  int64_t words, words_before;  // of its part of a payload, where `keep` does not give that
 };
 
 struct Bucket {
@@ -42,6 +44,7 @@ struct Bucket {
   int64_t count;
   int64_t elements;  // sum of `size`
   int64_t entries;   // sum of `keep`
+  int64_t words;     // sum of `words`
 };
 
 }  // namespace gradcomp

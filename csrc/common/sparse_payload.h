@@ -28,4 +28,12 @@ GRADCOMP_INLINE Entry take_entry(const Segment& segment, int64_t position, Real 
   return entry;
 }
 
+// An index that is out of range is passed over.
+template <class Real>
+GRADCOMP_INLINE void add_entry(const Segment& segment, Entry entry) {
+  if (entry.index < 0 || entry.index >= segment.size) return;
+  static_cast<Real*>(segment.gradient)[entry.index] +=
+      entry.value * static_cast<Real>(segment.scale);
+}
+
 }  // namespace gradcomp

@@ -3,6 +3,6 @@
 namespace gradcomp::GRADCOMP_ISA {
 
 #define GRADCOMP_NAME(name, ...) name,
-extern const Kernels kernels = {GRADCOMP_KERNELS(GRADCOMP_NAME)};
+extern const Kernels kernels = {GRADCOMP_CPU_KERNELS(GRADCOMP_NAME)};
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -84,7 +84,7 @@ void for_row_chunks(const Bucket& bucket, int threads, Body body) {
 template <class Body>
 void for_runs(const Bucket& bucket, int64_t enough, Body body) {
   for (int64_t done = 0; done < bucket.count;) {
-    Bucket run{bucket.dtype, bucket.segments + done, 0, 0, bucket.entries};
+    Bucket run{bucket.dtype, bucket.segments + done, 0, 0, bucket.entries, bucket.words};
     do {
       run.elements += run.segments[run.count++].size;
     } while (++done < bucket.count && run.elements < enough);

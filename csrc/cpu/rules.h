@@ -30,7 +30,7 @@ GRADCOMP_INLINE Vec<Real> to_reals(Codes<Real> codes) {
   return __builtin_convertvector(codes, Vec<Real>);
 }
 
-// Stochastic rounding to evenly spaced levels.
+// Rounding to evenly spaced levels.
 template <class Real, Rule Kind>
 struct Levels : Header<Real, Kind> {
   GRADCOMP_INLINE auto encoder(const Waiting<Real>& tile, uint64_t call_key) const {
@@ -39,8 +39,9 @@ struct Levels : Header<Real, Kind> {
     const RandomKey key = random_key(call_key, this->segment.key);
     const Words lanes = __builtin_convertvector(lane_numbers<Real>(), Words);
     Words counter = counter_at(key, lanes + static_cast<uint32_t>(tile.begin));
+    const bool to_nearest = this->rounds_to_nearest();
     return [=](Vec<Real> value) mutable GRADCOMP_LAMBDA {
-      const Words random = scramble(key, counter);
+      const Words random = to_nearest ? Words{} + kMiddleDraw : scramble(key, counter);
       counter += kLanes<Real> * kCounterStep;
       return round_at_random(to_codes<Real>(fixed_level(value, factor, most)), random);
     };
@@ -69,13 +70,34 @@ struct Threshold : Header<Real, Rule::threshold> {
   }
 };
 
-// A bit that chooses between two levels.
+template <class Real>
+struct Tree : Header<Real, Rule::tree> {
+  GRADCOMP_INLINE auto encoder(const Waiting<Real>& tile, uint64_t) const {
+    const Real factor = this->factor(tile.scale);
+    return [=](Vec<Real> value)
+               GRADCOMP_LAMBDA { return to_codes<Real>(signed_tree_code<Real>(value * factor)); };
+  }
+
+  template <class Use>
+  GRADCOMP_INLINE void with_decoder(int64_t, Real weight, Use use) const {
+    const Real step = this->step(this->scale_at(0), weight);
+    use([=](Codes<Real> code, int)
+            GRADCOMP_LAMBDA { return signed_tree_value<Real>(to_reals<Real>(code)) * step; });
+  }
+};
+
+// A bit that chooses between two levels, which a Gaussian code's other bits then multiply.
 template <class Real, Rule Kind>
 struct Signs : Header<Real, Kind> {
   GRADCOMP_INLINE auto encoder(const Waiting<Real>& tile, uint64_t call_key) const {
     if (Kind == Rule::vote && tile.sums.largest != 0) mark_live_rows(tile);
     const Real bound = this->sign_bound(call_key);
-    return [=](Vec<Real> value) GRADCOMP_LAMBDA { return to_codes<Real>(value < bound); };
+    const Real deviation = tile.scale;
+    const Gaussian<Real> gaussian{this->bits()};
+    return [=](Vec<Real> value) GRADCOMP_LAMBDA {
+      if (Kind != Rule::gaussian) return to_codes<Real>(value < bound);
+      return to_codes<Real>(gaussian.code(value, deviation));
+    };
   }
 
   template <class Use>
@@ -96,10 +118,13 @@ struct Signs : Header<Real, Kind> {
       }
       from = to;
     }
-    use([&, mask](Codes<Real> code, int at) GRADCOMP_LAMBDA {
+    const Gaussian<Real> gaussian{this->bits()};
+    use([&, mask, gaussian](Codes<Real> code, int at) GRADCOMP_LAMBDA {
       const Vec<Real> positive = load(positives + (at & mask));
       const Vec<Real> negative = load(negatives + (at & mask));
-      return __builtin_convertvector(code, Vec<KeyOf<Real>>) < 0 ? negative : positive;
+      const auto wide = __builtin_convertvector(code, Vec<KeyOf<Real>>);
+      const Vec<Real> level = wide < 0 ? negative : positive;
+      return Kind == Rule::gaussian ? level * gaussian.template magnitude<Vec<Real>>(wide) : level;
     });
   }
 
@@ -165,7 +190,9 @@ struct Halves : Header<Real, Kind> {
 template <class Real, Rule Kind, class Base = Header<Real, Kind>>
 using CoderFor = std::conditional_t<
     Base::kLevels, Levels<Real, Kind>,
-    std::conditional_t<Base::kSigns, Signs<Real, Kind>,
-                       std::conditional_t<Base::kHalves, Halves<Real, Kind>, Threshold<Real>>>>;
+    std::conditional_t<
+        Base::kSigns, Signs<Real, Kind>,
+        std::conditional_t<Base::kHalves, Halves<Real, Kind>,
+                           std::conditional_t<Kind == Rule::tree, Tree<Real>, Threshold<Real>>>>>;
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -32,6 +32,8 @@ void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, vo
   alignas(kVectorBytes) Real tile[kSums];
   std::memset(tile, 0, smaller(kSums, chunk.end - chunk.begin) * sizeof(Real));
   const Real scale = static_cast<Real>(segment.scale);
+  const Real gain = static_cast<Real>(segment.gain);
+  const Real* const base = static_cast<const Real*>(segment.residual);
   const int64_t keep = segment.keep;
   Writer<Format> output(segment.gradient, is_streamed(bucket));
   for (int64_t begin = chunk.begin; begin < chunk.end; begin += kSums) {
@@ -45,7 +47,8 @@ void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, vo
       cursors[peer] = i;
     }
     for_vectors<kLanes<Real>>(0, end - begin, [&](int64_t at, int count) {
-      output.write(begin + at, load(tile + at, count), count);
+      const Vec<Real> sum = load(tile + at, count);
+      output.write(begin + at, base ? sum + load(base + begin + at, count) * gain : sum, count);
       store(tile + at, Vec<Real>{});
     });
   }

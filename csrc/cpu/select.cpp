@@ -1,4 +1,4 @@
-// Exact top-k and random-k, fused with the momentum and residual update.
+// Exact top-k, random-k and priority sampling, fused with the momentum and residual update.
 //
 // The one pass over the tensor also notes the largest magnitude in each block of 16 elements. The
 // k largest elements all lie in the k blocks with the largest maxima (ties to the lower index, for
@@ -32,8 +32,8 @@ GRADCOMP_INLINE Vec<Key> block_maxima(KeyAt key_at, int first = 0) {
   }
 }
 
-template <class Format, class Key = typename Format::Key>
-void accumulate_chunk(const Segment& segment, Chunk chunk, Key* maxima, bool streaming) {
+template <class Format, class Rank, class Key = typename Format::Key>
+void accumulate_chunk(const Segment& segment, Chunk chunk, Key* maxima, bool streaming, Rank rank) {
   constexpr int lanes = kLanes<Key>;
   const Prologue<Format> prologue(segment, streaming);
   for (int64_t begin = chunk.begin; begin < chunk.end; begin += kBlock * lanes) {
@@ -41,7 +41,7 @@ void accumulate_chunk(const Segment& segment, Chunk chunk, Key* maxima, bool str
     const int64_t size = smaller<int64_t>(kBlock * lanes, chunk.end - begin);
     for (int64_t unused = size / lanes; unused < kBlock; ++unused) keys[unused] = Vec<Key>{};
     for_vectors<lanes>(0, size, [&](int64_t at, int count) GRADCOMP_LAMBDA {
-      const auto value = prologue.accumulate(begin + at, count);
+      const auto value = rank(prologue.accumulate(begin + at, count), begin + at);
       prologue.keep(begin + at, value, count);
       keys[at / lanes] = bit_cast<Vec<Key>>(value) & kMagnitudeBits<Key>;
     });
@@ -72,6 +72,16 @@ void find_by_blocks(const Key* keys, int64_t size, int64_t keep, const Key* maxi
   for (int64_t i = 0; i < keep; ++i) positions[i] = origins[positions[i]];
 }
 
+template <class Key>
+void find(const Segment& segment, int64_t count, const Key* maxima, const Buffer<Key>& positions) {
+  const auto* keys = static_cast<const Key*>(segment.new_residual);
+  if (count * kBlock < segment.size) {
+    find_by_blocks(keys, segment.size, count, maxima, positions);
+  } else {
+    find_largest(keys, segment.size, count, positions);
+  }
+}
+
 // Moves the entries at `positions` from the new residual to the payload.
 template <class Real, class Key>
 void take(const Segment segment, const Buffer<Key>& positions, Entry* entries, bool masking) {
@@ -86,9 +96,47 @@ void take(const Segment segment, const Buffer<Key>& positions, Entry* entries, b
   }
 }
 
+// A priority is a value over a whole number from 1 to 2^23.
+constexpr int kDivisorBits = 23;
+
+template <class Words>
+GRADCOMP_INLINE Words divisor_at(RandomKey key, Words index) {
+  return (scramble(key, counter_at(key, index)) >> (32 - kDivisorBits)) + 1;
+}
+
+// Sends all but the least of the `count` priorities at `positions`, which sets their least
+// magnitude, or all of them if the segment has no more.
+template <class Real, class Key>
+void take_by_priority(const Segment segment, int64_t count, const Buffer<Key>& positions,
+                      RandomKey key, Entry* entries) {
+  const Key* keys = static_cast<const Key*>(segment.new_residual);
+  Buffer<Key> priorities(count);
+  int64_t dropped = count;
+  Key least = count > segment.keep ? kMagnitudeBits<Key> : -1;
+  for (int64_t i = 0; i < count; ++i) {
+    __builtin_prefetch(keys + positions[smaller(i + kPrefetchAhead, count - 1)]);
+    const Key magnitude = (priorities[i] = keys[positions[i]]) & kMagnitudeBits<Key>;
+    if (magnitude <= least) least = magnitude, dropped = i;
+  }
+  const Key floor = bit_cast<Key>(bit_cast<Real>(larger<Key>(0, least)) * (1 << kDivisorBits));
+  for (int64_t sent = 0; sent < segment.keep; ++sent) {
+    const int64_t i = sent + (sent >= dropped);
+    const auto divisor = static_cast<int32_t>(divisor_at(key, static_cast<uint32_t>(positions[i])));
+    const Key value = bit_cast<Key>(bit_cast<Real>(priorities[i]) * divisor);
+    const Key raised = larger<Key>(value & kMagnitudeBits<Key>, floor & kMagnitudeBits<Key>);
+    entries[sent] = {static_cast<int32_t>(positions[i]),
+                     entry_value(bit_cast<Real>(raised | (value & ~kMagnitudeBits<Key>)))};
+  }
+}
+
+constexpr auto kByValue = [](auto, const Segment&) {
+  return [](auto values, int64_t) GRADCOMP_LAMBDA { return values; };
+};
+
 // Accumulates the bucket, then calls choose(format, segment, its block maxima, room for positions).
-template <class Choose>
-void accumulate_and_choose(const Bucket& bucket, int threads, Choose choose) {
+// ranker(format, segment) gives what turns a vector of values at a position into those to compare.
+template <class Ranker, class Choose>
+void accumulate_and_choose(const Bucket& bucket, int threads, Ranker ranker, Choose choose) {
   with_format(bucket.dtype, [&](auto format) {
     using Format = decltype(format);
     using Key = typename Format::Key;
@@ -97,11 +145,12 @@ void accumulate_and_choose(const Bucket& bucket, int threads, Choose choose) {
       return maxima.data() + maxima_offset(bucket.segments[segment].offset, segment);
     };
     for_chunks(bucket, threads, [&](const Segment& segment, Chunk chunk) {
-      accumulate_chunk<Format>(segment, chunk, maxima_of(chunk.segment), is_streamed(bucket));
+      accumulate_chunk<Format>(segment, chunk, maxima_of(chunk.segment), is_streamed(bucket),
+                               ranker(format, segment));
     });
     parallel_for(bucket, bucket.count, threads, [&](int64_t number) {
       const Segment& segment = bucket.segments[number];
-      if (segment.keep) choose(format, segment, maxima_of(number), Buffer<Key>(segment.keep));
+      if (segment.keep) choose(format, segment, maxima_of(number), Buffer<Key>(segment.keep + 1));
     });
   });
 }
@@ -111,15 +160,10 @@ void accumulate_and_choose(const Bucket& bucket, int threads, Choose choose) {
 void select(const Bucket& bucket, void* payload, bool masking, int threads) {
   const auto choose = [&](auto format, const Segment& segment, auto maxima, const auto& positions) {
     using Format = decltype(format);
-    const auto* keys = static_cast<const typename Format::Key*>(segment.new_residual);
-    if (segment.keep * kBlock < segment.size) {
-      find_by_blocks(keys, segment.size, segment.keep, maxima, positions);
-    } else {
-      find_largest(keys, segment.size, segment.keep, positions);
-    }
+    find(segment, segment.keep, maxima, positions);
     take<typename Format::Real>(segment, positions, entries_of(bucket, segment, payload), masking);
   };
-  accumulate_and_choose(bucket, threads, choose);
+  accumulate_and_choose(bucket, threads, kByValue, choose);
 }
 
 void sample(const Bucket& bucket, void* payload, uint64_t call_key, int threads) {
@@ -136,7 +180,28 @@ void sample(const Bucket& bucket, void* payload, uint64_t call_key, int threads)
       entries[0].value = __builtin_nanf("");
     }
   };
-  accumulate_and_choose(bucket, threads, choose);
+  accumulate_and_choose(bucket, threads, kByValue, choose);
+}
+
+void thin(const Bucket& bucket, void* payload, uint64_t call_key, int threads) {
+  const auto ranker = [&](auto format, const Segment& segment) {
+    using Real = typename decltype(format)::Real;
+    using Words = Vec<uint32_t, kLanes<Real>>;
+    const RandomKey key = random_key(call_key, segment.key);
+    const Words lanes = __builtin_convertvector(lane_numbers<Real>(), Words);
+    return [=](Vec<Real> values, int64_t at) GRADCOMP_LAMBDA {
+      const auto divisors = Vec<int32_t, kLanes<Real>>(divisor_at(key, lanes + uint32_t(at)));
+      return values / __builtin_convertvector(divisors, Vec<Real>);
+    };
+  };
+  const auto choose = [&](auto format, const Segment& segment, auto maxima, const auto& positions) {
+    const int64_t count = smaller(segment.keep + 1, segment.size);
+    find(segment, count, maxima, positions);
+    take_by_priority<typename decltype(format)::Real>(segment, count, positions,
+                                                      random_key(call_key, segment.key),
+                                                      entries_of(bucket, segment, payload));
+  };
+  accumulate_and_choose(bucket, threads, ranker, choose);
 }
 
 }  // namespace gradcomp::GRADCOMP_ISA

@@ -24,8 +24,8 @@ GRADCOMP_DEVICE Patch<int32_t> encode(const Header<Real, Kind>& header, const Pl
     const RandomKey key = random_key(call_key, header.segment.key);
     for_patch([&](int i) {
       const auto fixed = static_cast<int32_t>(fixed_level(values.at[i], factor, header.top()));
-      codes.at[i] =
-          round_at_random(fixed, draw(key, static_cast<uint32_t>(place.first + place.offset(i))));
+      const uint32_t random = draw(key, static_cast<uint32_t>(place.first + place.offset(i)));
+      codes.at[i] = round_at_random(fixed, header.rounds_to_nearest() ? kMiddleDraw : random);
     });
   } else if constexpr (Rules::kHalves) {
     const Real factor = header.factor(scale);
@@ -33,6 +33,15 @@ GRADCOMP_DEVICE Patch<int32_t> encode(const Header<Real, Kind>& header, const Pl
       const auto value = static_cast<float>(values.at[i] * factor);
       codes.at[i] = scale < 0 ? narrow(within_bfloat16(value), true) : narrow(value, false);
     });
+  } else if constexpr (Kind == Rule::tree) {
+    const Real factor = header.factor(scale);
+    for_patch([&](int i) {
+      codes.at[i] = static_cast<int32_t>(signed_tree_code<Real>(values.at[i] * factor));
+    });
+  } else if constexpr (Kind == Rule::gaussian) {
+    const Gaussian<Real> gaussian{header.bits()};
+    for_patch(
+        [&](int i) { codes.at[i] = static_cast<int32_t>(gaussian.code(values.at[i], scale)); });
   } else if constexpr (Rules::kSigns) {
     for_patch([&](int i) { codes.at[i] = -(values.at[i] < Rules::sign_bound(call_key)); });
   } else {
@@ -49,12 +58,17 @@ GRADCOMP_DEVICE void add_decoded(const Header<Real, Kind>& header, const RowFind
                                  Patch<Real>& total) {
   using Rules = Header<Real, Kind>;
   if constexpr (Rules::kSigns) {
+    const auto add = [&](int i, Real level) {
+      const Gaussian<Real> gaussian{header.bits()};
+      if (Kind == Rule::gaussian) level *= gaussian.template magnitude<Real>(codes.at[i]);
+      total.at[i] += level;
+    };
     if (rows.has_one_row()) {
       const Real positive = header.level(rows.row(0), 0, weight),
                  negative = header.level(rows.row(0), 1, weight);
-      for_patch([&](int i) { total.at[i] += codes.at[i] ? negative : positive; });
+      for_patch([&](int i) { add(i, codes.at[i] < 0 ? negative : positive); });
     } else {
-      for_patch([&](int i) { total.at[i] += header.level(rows.row(i), codes.at[i] & 1, weight); });
+      for_patch([&](int i) { add(i, header.level(rows.row(i), codes.at[i] < 0, weight)); });
     }
   } else {
     const Real step = header.step(scale, weight);
@@ -62,7 +76,7 @@ GRADCOMP_DEVICE void add_decoded(const Header<Real, Kind>& header, const RowFind
       const int32_t code = Kind == Rule::threshold ? quanta(codes.at[i]) : codes.at[i];
       const Real value =
           Rules::kHalves ? widen(static_cast<uint16_t>(code), scale < 0) : static_cast<Real>(code);
-      total.at[i] += value * step;
+      total.at[i] += (Kind == Rule::tree ? signed_tree_value<Real>(value) : value) * step;
     });
   }
 }

@@ -80,8 +80,13 @@ __global__ void scatter_chunks(Scattering job, Real divisor) {
       __syncthreads();
     }
   }
-  write(job.bucket.dtype, segment.gradient, Place::in_chunk(piece.index, segment.size),
-        load(sums, mine), job.status);
+  const Place place = Place::in_chunk(piece.index, segment.size);
+  Patch<Real> total = load(sums, mine);
+  if (segment.residual) {
+    const Patch<Real> base = load(static_cast<const Real*>(segment.residual), place);
+    for_patch([&](int i) { total.at[i] += base.at[i] * static_cast<Real>(segment.gain); });
+  }
+  write(job.bucket.dtype, segment.gradient, place, total, job.status);
 }
 
 }  // namespace

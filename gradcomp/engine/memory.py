@@ -30,8 +30,10 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def allocate_state(layout: Layout) -> Segments:
-    """A tensor for each slot, each starting on a cache line, as streaming stores need."""
-    line = _CACHE_LINE // layout.state_dtype.itemsize
+    """A tensor for each slot, each starting on a cache line, as streaming stores need, unless
+    the slots adjoin.
+    """
+    line = 1 if layout.adjoining else _CACHE_LINE // layout.state_dtype.itemsize
     padded = [-(-size // line) * line for size in layout.sizes]
     with torch.inference_mode(False):
         return layout.views(allocate(sum(padded), layout.state_dtype, layout.device), padded)

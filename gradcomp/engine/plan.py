@@ -43,7 +43,8 @@ def _fuse(method: Method, slots: Sequence[Slot], gradual: bool) -> list[Bucket]:
         kind, nbytes = (route, slot.dtype, slot.device), slot.numel * slot.dtype.itemsize
         members, held = filling.get(kind, ([], 0))
         usual = _BUCKET_BYTES if gradual or slot.device.type == "cpu" else _WHOLE_ON_GPU
-        if not members or held + nbytes > (method.bucket_bytes or usual):
+        is_full = held + nbytes > (method.bucket_bytes or usual) and not method.is_inseparable(slot)
+        if not members or is_full:
             members, held = [], 0
             groups.append((route, members))
         members.append(position)

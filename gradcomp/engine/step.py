@@ -124,7 +124,7 @@ class Step:
             nodes=self._plan.nodes,
             divisor=1 if source.sums else size,
             status=self._status[layout.device],
-            state=lambda piece, layout=layout: store.state(layout, piece),
+            state=lambda piece, layout=layout, **use: store.state(layout, piece, **use),
             scratch=functools.partial(self._plan.scratch.take, layout.device),
             loss_scale=self._loss_scale,
             optimizer_momentum=functools.partial(source.momentum, layout.names),

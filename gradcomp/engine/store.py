@@ -7,6 +7,8 @@ nothing, whichever bucket turned out to hold an overflow.
 from collections import defaultdict
 from collections.abc import Collection
 
+import torch
+
 from gradcomp import ops
 from gradcomp.checkpoint import Pieces
 from gradcomp.engine.memory import allocate_state
@@ -17,22 +19,25 @@ class Store:
     def __init__(self, pieces: Pieces | None = None) -> None:
         self._loose: Pieces = pieces or {}  # state that no current bucket has asked for
         self._bound: dict[tuple[Layout, str], State] = {}
-        self._written: set[tuple[Layout, str]] = set()
+        self._written: dict[tuple[Layout, str], bool] = {}  # and whether it is scaled
 
-    def state(self, layout: Layout, piece: str) -> State:
-        """The piece for a bucket, whose `new` side the caller is about to fill."""
+    def state(self, layout: Layout, piece: str, scaled: bool = True, written: bool = True) -> State:
+        """The piece for a bucket, with the contract of `StateOf`."""
         key = layout, piece
         if key not in self._bound:
             old, new = allocate_state(layout), allocate_state(layout)
             for name, tensor in zip(layout.names, old.tensors):
                 known = self._loose.get(name, {}).pop(piece, None)
-                # Only a warm start can be of another shape: PowerSGD's, resumed at another rank.
+                # After a change of settings, such as PowerSGD's rank, it can be of another shape.
                 if known is None or known.shape != tensor.shape:
                     tensor.zero_()
                 else:
                     tensor.copy_(known)
+            if layout.adjoining:  # of which a rank may write only its shard
+                torch._foreach_zero_(new.tensors)
             self._bound[key] = State(old, new)
-        self._written.add(key)
+        if written:
+            self._written[key] = scaled
         return self._bound[key]
 
     def written(self) -> set[str]:
@@ -40,14 +45,15 @@ class Store:
         return {name for layout, _ in self._written for name in layout.names}
 
     def commit(self, unused: Collection[str], rescale: float) -> None:
-        for key in self._written:
+        for key, scaled in self._written.items():
             layout, (old, new) = key[0], self._bound[key]
-            for tensor in new.tensors if rescale != 1 else ():
+            for tensor in new.tensors if scaled and rescale != 1 else ():
                 tensor.mul_(rescale)
-            if unused and not set(unused).isdisjoint(layout.names):
-                pairs = zip(layout.names, old.tensors, new.tensors)
-                sides = zip(*((b, a) if name in unused else (a, b) for name, a, b in pairs))
-                old, new = (Segments(layout, side, layout.state_dtype) for side in sides)
+            for name, before, after in (
+                zip(layout.names, old.tensors, new.tensors) if unused else ()
+            ):
+                if name in unused:
+                    after.copy_(before)
             self._bound[key] = State(new, old)
         self._written.clear()
 

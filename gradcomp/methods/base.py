@@ -46,8 +46,8 @@ class Stream(Protocol):
 class Method(ABC):
     """A way to average gradients. A subclass writes `exchange`.
 
-    Its public attributes that are numbers, strings or None are its settings, which all ranks must
-    share.
+    Its public attributes that are numbers, strings, methods or None are its settings, which all
+    ranks must share.
 
     Args:
         warmup_steps: Steps before full compression.
@@ -57,6 +57,7 @@ class Method(ABC):
     """
 
     is_exact = False  # whether every result is the plain mean
+    needs_shapes = False  # whether it could not take the model as one vector
 
     def __init__(
         self,
@@ -99,6 +100,14 @@ class Method(ABC):
         """What exchanges this tensor. Only tensors with equal routes share a bucket."""
         return self.exchange_small if slot.numel < max(1, self.min_numel) else self._exchange_large
 
+    def is_inseparable(self, slot: Slot) -> bool:
+        """Whether this tensor must share its bucket with all others that could."""
+        return False
+
+    def compensated(self) -> Method:
+        """This method, with a residual for all that it loses on the way to the mean and back."""
+        raise ValueError(f"{type(self).__name__} cannot keep a residual for each direction")
+
     def _exchange_large(self, context: Context) -> Exchange:
         early = context.step < self.warmup_steps
         return self.exchange_early(context) if early else self.exchange(context)
@@ -113,11 +122,11 @@ class Method(ABC):
 
     def settings(self) -> dict[str, float | str | None]:
         return {
-            name: value
+            name: repr(value) if isinstance(value, Method) else value
             for name, value in vars(self).items()
             if name != "scaler"
             and not name.startswith("_")
-            and isinstance(value, int | float | str | None)
+            and isinstance(value, int | float | str | Method | None)
         }
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from gradcomp.methods.coded import Coded
 from gradcomp.methods.coder import Coder
 from gradcomp.methods.feedback import feedback_for
 from gradcomp.ops.reference.common import accumulate, random_key, write
-from gradcomp.protocol import Context, Exchange
+from gradcomp.protocol import Context
 from gradcomp.segments import Layout, Segments
 
 _ALIGNMENT = 8
@@ -41,10 +41,8 @@ class Codec(Coded):
     def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
         return feedback_for(context, residual=self.error_feedback)  # always without the loss scale
 
-    def exchange(self, context: Context) -> Exchange:
-        coder = context.gradients.layout.derived(self._coder)
-        bits = 8 * coder.size(_TYPICAL) / _TYPICAL
-        return self.send(context, coder, self.is_sharded(context, bits))
+    def coder(self, layout: Layout) -> Coder:
+        return layout.derived(self._coder)
 
     def _coder(self, layout: Layout) -> "_InTorch":
         return _InTorch(layout, self)
@@ -56,6 +54,10 @@ class _InTorch(Coder):
     def __init__(self, layout: Layout, codec: Codec) -> None:
         self._codec, self._dtype, self._device = codec, layout.state_dtype, layout.device
         self._forms: dict[int, _Form] = {}
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.size(_TYPICAL) / _TYPICAL
 
     def sizes(self, layout: Layout) -> Sequence[int]:
         return list(map(self.size, layout.sizes))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -12,6 +14,7 @@ from gradcomp.methods.coder import Coder
 from gradcomp.methods.exchanges import exchange_gathered, exchange_sharded
 from gradcomp.methods.feedback import feedback_for, no_feedback
 from gradcomp.protocol import Context, Exchange
+from gradcomp.segments import Layout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,7 +28,7 @@ class CodedOptions(Options, total=False):
 
 
 class Coded(Method):
-    """A subclass's `exchange` calls `send` with a coder.
+    """A subclass names its `coder`.
 
     Args:
         exchange: "allgather", "sharded", or None to choose by the number of ranks.
@@ -33,6 +36,7 @@ class Coded(Method):
     """
 
     error_feedback = False
+    rounds_values = True  # whether it can be a sparse method's `values`
 
     def __init__(
         self, *, exchange: ExchangeChoice = None, seed: int = 0, **options: Unpack[Options]
@@ -46,6 +50,19 @@ class Coded(Method):
     def settings(self) -> dict[str, float | str | None]:
         return {**super().settings(), "exchange": self._exchange_choice}
 
+    @abstractmethod
+    def coder(self, layout: Layout) -> Coder: ...
+
+    def exchange(self, context: Context) -> Exchange:
+        return self.send(context, self.coder(context.gradients.layout))
+
+    def compensated(self) -> Method:
+        if self._exchange_choice == "allgather":
+            raise ValueError("the mean is compressed in the sharded exchange; leave exchange= out")
+        twin = copy.copy(self)
+        twin.error_feedback, twin._exchange_choice = True, "sharded"
+        return twin
+
     def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
         """The prologue for a bucket, and what to multiply each decoded tensor by."""
         return feedback_for(context) if self.error_feedback else no_feedback(context)
@@ -54,13 +71,14 @@ class Coded(Method):
         """`gathered_cost` is allgather's traffic over a dense allreduce's."""
         return ranks > 4 or (ranks > 2 and gathered_cost > 0.25)
 
-    def is_sharded(self, context: Context, bits: float) -> bool:
+    def is_sharded(self, context: Context) -> bool:
         """It must not depend on a bucket's tensors, or a new plan could strand a shard's state."""
         if self._exchange_choice is not None:
             return self._exchange_choice == "sharded"
-        fraction = bits / 8 / context.gradients.dtype.itemsize
+        layout = context.gradients.layout
+        fraction = self.coder(layout).bits / 8 / layout.dtype.itemsize
         return self.prefers_sharded(context.size, context.size * fraction / 2)
 
-    def send(self, context: Context, coder: Coder, sharded: bool) -> Exchange:
-        exchange = exchange_sharded if sharded else exchange_gathered
+    def send(self, context: Context, coder: Coder) -> Exchange:
+        exchange = exchange_sharded if self.is_sharded(context) else exchange_gathered
         return exchange(context, coder, *self.feedback(context), self.seed)

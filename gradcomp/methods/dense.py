@@ -14,5 +14,8 @@ class Dense(Method):
     def route(self, slot: Slot) -> Route:
         return self.exchange
 
+    def compensated(self) -> Method:
+        return self  # its sum loses nothing
+
     def exchange(self, context: Context) -> Exchange:
         return allreduce_gradients(context)

@@ -10,11 +10,14 @@ import torch
 
 from gradcomp import ops
 from gradcomp.methods import arguments
-from gradcomp.methods.allreduce import allreduce_gradients, allreduce_waiting
-from gradcomp.methods.coded import CodedOptions
+from gradcomp.methods.allreduce import allreduce_waiting
+from gradcomp.methods.coded import Coded, CodedOptions
+from gradcomp.methods.entries import Entries
 from gradcomp.methods.feedback import feedback_for, momentum_rules
-from gradcomp.methods.largest import Sparsifier
+from gradcomp.methods.own_momentum import allreduce_small
+from gradcomp.methods.sparsifier import Sparsifier
 from gradcomp.protocol import Context, Exchange
+from gradcomp.segments import Layout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,6 +35,7 @@ class DGC(Sparsifier):
         masking: Whether sending an entry also clears its momentum.
         clip_norm: A threshold for the norm of the whole mean gradient. Each of n ranks clips its
             own to clip_norm * sqrt(n) first. Nothing can then be sent until backward ends.
+        values: A quantizer for the values that are sent, such as `FP16()`. None sends float32.
     """
 
     def __init__(
@@ -40,34 +44,33 @@ class DGC(Sparsifier):
         momentum: float | None = None,
         masking: bool = True,
         clip_norm: float | None = None,
+        values: Coded | None = None,
         **options: Unpack[CodedOptions],
     ) -> None:
         if clip_norm is not None:
             clip_norm = arguments.number("clip_norm", clip_norm, lambda x: x > 0, "above 0")
-        self.density = arguments.density(density)
         self.momentum = arguments.momentum(momentum)
         self.masking = arguments.flag("masking", masking)
         self.clip_norm = clip_norm
         options.setdefault("warmup_steps", 200)
-        super().__init__(**options)
+        super().__init__(density, values, **options)
 
-    def exchange(self, context: Context) -> Exchange:
-        return self.send_largest(context, self.density, self.masking)
+    def coder(self, layout: Layout) -> Entries:
+        return Entries(self.density, self.values, self.masking)
 
     def exchange_early(self, context: Context) -> Exchange:
         """The paper's ramp: at 0.1%, equal stages of 25%, 6.3%, 1.6% and 0.4%."""
         stage = context.step * _RAMP_STAGES // self.warmup_steps
         density = self.density ** ((stage + 1) / (_RAMP_STAGES + 1))
-        if density < 1 and self.pays(context, density):
-            return self.send_largest(context, density, self.masking)
+        coder = Entries(density, self.values, self.masking)
+        # The final density chooses the exchange, so that no stage leaves a shard's residual behind.
+        if density < 1 and self.pays(context, coder):
+            return self.send_entries(context, coder)
         # Dense is then both smaller and exact. Masking all of it would mean no momentum at all.
         return allreduce_waiting(context, *self.feedback(context))
 
     def exchange_small(self, context: Context) -> Exchange:
-        rules = momentum_rules(context, self.momentum, large=False)
-        if not any(rule.beta for rule in rules):
-            return allreduce_gradients(context)
-        return allreduce_waiting(context, *feedback_for(context, rules, residual=False))
+        return allreduce_small(context, self.momentum)
 
     @property
     def overlaps(self) -> bool:

@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gradcomp import ops
 from gradcomp.methods.coder import Coder
+from gradcomp.methods.messages import from_messages, to_message
 from gradcomp.methods.shards import Shards
 from gradcomp.protocol import (
     DAMAGED,
@@ -16,7 +17,7 @@ from gradcomp.protocol import (
     AllToAll,
     Context,
     Exchange,
-    Round,
+    Rounds,
     gather_ragged,
     scatter_ragged,
 )
@@ -29,13 +30,13 @@ def exchange_gathered(
     context: Context, coder: Coder, feedback: ops.Feedback, scale: Sequence[float], seed: int = 0
 ) -> Exchange:
     """Every rank decodes every payload, so traffic grows with the number of ranks."""
-    gradients = context.gradients
-    payload = encode(context, coder, gradients, feedback, _key(context, seed, stage=1))
-    if coder.has_few_bits_set:
-        messages = yield from gather_ragged(ops.bit_list.shorten(payload))
-        payloads = _restore(context, messages, [len(payload)] * context.size)
+    gradients, layout = context.gradients, context.gradients.layout
+    payload = encode(context, coder, gradients, feedback, key_for(context, seed))
+    if coder.varies:
+        messages = yield from gather_ragged(to_message(coder, payload, layout))
+        payloads = from_messages(context, coder, messages, [layout] * context.size)
     else:
-        payloads = yield AllGather(payload, shares=coder.sizes(gradients.layout))
+        payloads = yield AllGather(payload, shares=coder.sizes(layout))
     coder.decode(payloads, context.size, gradients, context.divisor, scale, context.status)
 
 
@@ -47,7 +48,7 @@ def exchange_sharded(
     Where the method has error feedback, so has the second encoding.
     """
     shards = context.gradients.layout.derived(Shards, context.size, context.rank)
-    pieces, key = shards.cut(context.gradients), functools.partial(_key, context, seed)
+    pieces, key = shards.cut(context.gradients), functools.partial(key_for, context, seed)
     payload = encode(context, coder, pieces, shards.cut_feedback(feedback), key(stage=1))
     sizes = shards.sum_by_rank(coder.sizes(shards.layout))
     payloads = yield from _scatter(context, coder, payload, shards, sizes)
@@ -60,15 +61,21 @@ def exchange_sharded(
         coder.decode(payloads, context.size, mean, context.size, ones, context.status)
         flat[:1].masked_fill_(context.status >= DAMAGED, torch.nan)  # so that no rank uses it
         kept = feedback.residual and context.state(SHARD_RESIDUAL, owned)
-        payload = encode(context, coder.for_means(), mean, ops.Feedback(ones, kept), key(stage=2))
+        second = coder if kept else coder.for_means()
+        payload = encode(context, second, mean, ops.Feedback(ones, kept), key(stage=2))
 
-    if coder.has_few_bits_set:
-        messages = yield from gather_ragged(ops.bit_list.shorten(payload), relayed=True)
-        payloads = _restore(context, messages, sizes)
+    if coder.varies:
+        messages = yield from gather_ragged(to_message(coder, payload, owned), relayed=True)
+        payloads = from_messages(context, coder, messages, shards.by_owner)
     else:
         payloads = yield AllGather(payload, sizes=sizes, relayed=True)
     divisor = context.divisor / context.size
     coder.decode(payloads, 1, pieces, divisor, shards.spread(scale), context.status)
+
+
+def gathering_pays(context: Context, share: float) -> bool:
+    """Whether payloads of this share of the gradients' bytes move no more than a ring allreduce."""
+    return context.size == 1 or context.size * share <= 2
 
 
 def encode(
@@ -83,7 +90,7 @@ def call_key(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little")
 
 
-def _key(context: Context, seed: int, stage: int) -> int:
+def key_for(context: Context, seed: int, stage: int = 1) -> int:
     """Its low bit is the side that zeros take in a vote, which cancels in each pair of ranks and of
     steps. Pairs of steps start on a random side, or a row in use at every other step would drift.
     """
@@ -93,17 +100,11 @@ def _key(context: Context, seed: int, stage: int) -> int:
 
 def _scatter(
     context: Context, coder: Coder, payload: Tensor, shards: Shards, sizes: list[int]
-) -> Generator[Round, Tensor, Tensor]:
-    received = [sizes[context.rank]] * context.size
-    if coder.has_few_bits_set:
-        messages = yield from scatter_ragged(list(map(ops.bit_list.shorten, payload.split(sizes))))
-        return _restore(context, messages, received)
+) -> Rounds:
+    if coder.varies:
+        parts = zip(payload.split(sizes), shards.by_owner)
+        messages = yield from scatter_ragged([to_message(coder, *part) for part in parts])
+        return from_messages(context, coder, messages, [shards.owned] * context.size)
     shares = shards.sum_by_tensor(coder.sizes(shards.layout))
+    received = [sizes[context.rank]] * context.size
     return (yield AllToAll(payload, shares, followed=True, sent=sizes, received=received))
-
-
-def _restore(context: Context, messages: Sequence[Tensor], sizes: list[int]) -> Tensor:
-    payloads = context.scratch(sum(sizes), torch.uint8)
-    for message, payload in zip(messages, payloads.split(sizes)):
-        ops.bit_list.restore(message, payload, context.status)
-    return payloads

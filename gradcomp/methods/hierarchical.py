@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,16 +12,15 @@ from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_gradients
 from gradcomp.methods.base import Method, Options
 from gradcomp.methods.feedback import no_feedback
-from gradcomp.methods.nesting import Apart, check_inner
+from gradcomp.methods.nesting import Wrapper, answer_rounds
 from gradcomp.methods.nodes import Nodes
 from gradcomp.protocol import Context, Exchange, Route
-from gradcomp.segments import Slot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Hierarchical(Method):
+class Hierarchical(Wrapper):
     """Averages each node's gradients exactly, and runs `inner` with the nodes as its ranks.
 
     Every rank of a node runs it on the same mean, so only payloads are passed on within the node.
@@ -35,34 +33,16 @@ class Hierarchical(Method):
     def __init__(
         self, inner: Method, *, ranks_per_node: int | None = None, **options: Unpack[Options]
     ) -> None:
-        check_inner(self, inner)
+        super().__init__(inner, **options)
         if ranks_per_node is not None:
             ranks_per_node = arguments.count("ranks_per_node", ranks_per_node, least=1)
-        self._inner, self.ranks_per_node = inner, ranks_per_node
-        options.setdefault("min_numel", 0)
-        super().__init__(**options)
-
-    def settings(self) -> dict[str, float | str | None]:
-        return {"inner": repr(self._inner), **super().settings()}
-
-    def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
-        return self._inner.survey(slots)
-
-    def route(self, slot: Slot) -> Route:
-        return Apart(super().route(slot), self._inner.route(slot))
-
-    @property
-    def overlaps(self) -> bool:
-        return self._inner.overlaps
-
-    def prepare(self, contexts: Sequence[Context]) -> None:
-        self._inner.prepare(contexts)
+        self.ranks_per_node = ranks_per_node
 
     def exchange(self, context: Context) -> Exchange:
         nodes = context.nodes
         if self.ranks_per_node is not None:
             nodes = tuple(rank // self.ranks_per_node for rank in range(context.size))
-        route = self._inner.route(context.gradients.layout.slots[0])
+        route = self.inner.route(context.gradients.layout.slots[0])
         if max(nodes) + 1 == context.size:
             return route(context)
         if max(nodes) == 0:
@@ -90,14 +70,7 @@ def _between_nodes(context: Context, nodes: Nodes, route: Route) -> Exchange:
         loss_scale=lambda: context.loss_scale() / headroom,
         gain=1.0,
     )
-    exchange = route(inner)
-    request = next(exchange, None)
-    while request is not None:
-        answer = yield from nodes.perform(request)
-        try:
-            request = exchange.send(answer)
-        except StopIteration:
-            break
+    yield from answer_rounds(route(inner), nodes.perform)
     context.applied_momentum, context.voted = inner.applied_momentum, inner.voted
     divisor = context.divisor / context.size / headroom
     ops.unflatten(flat, context.gradients, divisor, context.status)

@@ -1,9 +1,56 @@
 """What the methods that hold other methods share."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from gradcomp.methods.base import Method
-from gradcomp.protocol import Context, Exchange, Route
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gradcomp.methods.base import Method, Options
+from gradcomp.protocol import Context, Exchange, Round, Rounds, Route
+from gradcomp.segments import Slot
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Wrapper(Method):
+    """Leaves to one inner method whatever a subclass does not take over."""
+
+    def __init__(self, inner: Method, **options: Unpack[Options]) -> None:
+        check_inner(self, inner)
+        self.inner = inner
+        options.setdefault("min_numel", 0)
+        super().__init__(**options)
+
+    def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
+        return self.inner.survey(slots)
+
+    def route(self, slot: Slot) -> Route:
+        return Apart(super().route(slot), self.inner.route(slot))
+
+    def is_inseparable(self, slot: Slot) -> bool:
+        return self.inner.is_inseparable(slot)
+
+    @property
+    def needs_shapes(self) -> bool:  # type: ignore[override]
+        return self.inner.needs_shapes
+
+    @property
+    def overlaps(self) -> bool:
+        return self.inner.overlaps
+
+    def prepare(self, contexts: Sequence[Context]) -> None:
+        self.inner.prepare(contexts)
+
+    def compensated(self) -> Method:
+        twin = copy.copy(self)
+        twin.inner = self.inner.compensated()
+        return twin
+
+    def exchange(self, context: Context) -> Exchange:
+        return self.inner.route(context.gradients.layout.slots[0])(context)
 
 
 def check_inner(outer: Method, inner: object) -> None:
@@ -16,10 +63,21 @@ def check_inner(outer: Method, inner: object) -> None:
 
 @dataclass(frozen=True)
 class Apart:
-    """A route that shares buckets only with those of the same `inner` route."""
+    """A route that shares buckets only with those of the same `kind`."""
 
-    outer: Route
-    inner: Route
+    route: Route
+    kind: Hashable
 
     def __call__(self, context: Context) -> Exchange:
-        return self.outer(context)
+        return self.route(context)
+
+
+def answer_rounds(exchange: Exchange, perform: Callable[[Round], Rounds]) -> Exchange:
+    """Runs an inner exchange, each of whose rounds `perform` turns into rounds of its own."""
+    request = next(exchange, None)
+    while request is not None:
+        answer = yield from perform(request)
+        try:
+            request = exchange.send(answer)
+        except StopIteration:
+            return

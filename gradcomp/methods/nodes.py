@@ -6,14 +6,12 @@ A transport therefore needs no subgroups, which Horovod could not add while it r
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradcomp.protocol import AllGather, AllReduce, AllToAll, Round
-
-Rounds = Generator[Round, Tensor, Tensor]
+from gradcomp.protocol import AllGather, AllReduce, AllToAll, Round, Rounds
 
 
 @dataclasses.dataclass(frozen=True)

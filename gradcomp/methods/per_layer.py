@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,6 +34,8 @@ class PerLayer(Method):
             counts, a shape in which None is any length, or a function of name and shape.
         default: For the other tensors. None is `Dense()`.
     """
+
+    needs_shapes = True
 
     def __init__(
         self,
@@ -79,6 +82,14 @@ class PerLayer(Method):
 
     def route(self, slot: Slot) -> Route:
         return Apart(super().route(slot), self._method_for(slot).route(slot))
+
+    def is_inseparable(self, slot: Slot) -> bool:
+        return self._method_for(slot).is_inseparable(slot)
+
+    def compensated(self) -> Method:
+        twin = copy.copy(self)
+        twin._methods = [method.compensated() for method in self._methods]
+        return twin
 
     def exchange(self, context: Context) -> Exchange:
         slot = context.gradients.layout.slots[0]

@@ -25,16 +25,18 @@ class PowerSGD(Method):
         seed: Chooses the first right factor.
     """
 
+    needs_shapes = True
+
     def __init__(self, rank: int = 4, *, seed: int = 0, **options: Unpack[Options]) -> None:
         self.rank = arguments.count("rank", rank, least=1)
         self.seed = arguments.count("seed", seed)
         super().__init__(**options)
 
     def route(self, slot: Slot) -> Route:
-        sides = slot.numel and slot.row_length + slot.numel // slot.row_length
-        factor_bytes = self.rank * sides * max(4, slot.dtype.itemsize)
-        shrinks = factor_bytes < slot.numel * slot.dtype.itemsize
-        return super().route(slot) if shrinks else self.exchange_small
+        return super().route(slot) if lowrank.shrinks(slot, self.rank) else self.exchange_small
+
+    def compensated(self) -> Method:
+        return self  # its sum loses nothing
 
     def exchange(self, context: Context) -> Exchange:
         gradients, (feedback, scale) = context.gradients, feedback_for(context)

@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor
 
 from gradcomp import ops
 from gradcomp.methods.coded import Coded
-from gradcomp.methods.coder import Coder
-from gradcomp.protocol import Context, Exchange, Route
+from gradcomp.methods.coder import Coder, EntropyCoder
+from gradcomp.protocol import Route
 from gradcomp.segments import Layout, Segments, Slot
 
 
@@ -20,19 +21,22 @@ class Quantizer(Coded):
         shrinks = self.packing().bits < 8 * slot.dtype.itemsize
         return super().route(slot) if shrinks else self.exchange_small
 
-    def exchange(self, context: Context) -> Exchange:
-        packing = self.packing()
-        return self.send(context, Packed(packing), self.is_sharded(context, packing.bits))
+    def coder(self, layout: Layout) -> Coder:
+        return Packed(self.packing())
 
 
 class Packed(Coder):
     def __init__(self, packing: ops.Packing) -> None:
         self._packing = packing
-        self.has_few_bits_set = packing.rule == "threshold"
+        self.varies = self.varies or packing.rule == "threshold"
+
+    @property
+    def bits(self) -> float:
+        return self._packing.bits
 
     def for_means(self) -> Coder:
         # A mean is clipped already. Its largest elements are those that the ranks agree on.
-        return Packed(ops.Packing("ternary", 2)) if self._packing.rule == "ternary" else self
+        return type(self)(ops.Packing("ternary", 2)) if self._packing.rule == "ternary" else self
 
     def sizes(self, layout: Layout) -> Sequence[int]:
         return self._packing.sizes(layout)
@@ -50,3 +54,10 @@ class Packed(Coder):
         status: Tensor,
     ) -> None:
         ops.unpack_mean(payloads, peers, self._packing, output, divisor, scale, status)
+
+
+class PackedAndCoded(Packed, EntropyCoder):
+    def code(self, layout: Layout) -> ops.entropy.Code:
+        scheme: Literal["zero_runs", "omega"]
+        scheme = "zero_runs" if self._packing.rule == "ternary" else "omega"
+        return ops.entropy.Code(scheme, self._packing.bits, layout.sizes, self.sizes(layout))

@@ -10,9 +10,9 @@ from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_waiting
 from gradcomp.methods.base import Method, Options
+from gradcomp.methods.entries import counts
 from gradcomp.methods.exchanges import call_key
 from gradcomp.methods.feedback import feedback_for
-from gradcomp.methods.largest import entries
 from gradcomp.protocol import AllReduce, Context, Exchange
 
 if TYPE_CHECKING:
@@ -32,9 +32,12 @@ class RandomK(Method):
         self.seed = arguments.count("seed", seed)
         super().__init__(**options)
 
+    def compensated(self) -> Method:
+        return self  # its sum loses nothing
+
     def exchange(self, context: Context) -> Exchange:
         gradients, (feedback, scale) = context.gradients, feedback_for(context)
-        keep = entries(gradients.layout.sizes, self.density)
+        keep = counts(gradients.layout.sizes, self.density)
         shares = [torch.float32.itemsize * count for count in keep]
         if keep == gradients.layout.sizes or sum(shares) >= gradients.layout.nbytes:
             yield from allreduce_waiting(context, feedback, scale)

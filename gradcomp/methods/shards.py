@@ -4,6 +4,7 @@ A cut depends on the tensor and the world size alone, so that a shard's state ca
 """
 
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,11 @@ class Shards:
         self.layout = Layout(pieces)
         mine = [dataclasses.replace(piece, dtype=whole.state_dtype) for _, piece in by_owner[rank]]
         self.owned = Layout(mine) if mine else None
+
+    @functools.cached_property
+    def by_owner(self) -> list[Layout | None]:
+        runs = (self.layout.slots[start:stop] for start, stop in itertools.pairwise(self._edges))
+        return [Layout(run) if run else None for run in runs]
 
     def cut(self, segments: Segments) -> Segments:
         return Parts(self.layout, segments.tensors, self._sources, self._starts)

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from gradcomp import ops
 from gradcomp.methods import arguments
+from gradcomp.methods.base import Method
 from gradcomp.methods.coded import CodedOptions
-from gradcomp.methods.feedback import feedback_for, momentum_rules
+from gradcomp.methods.feedback import feedback_for
+from gradcomp.methods.own_momentum import needed_momentum
 from gradcomp.methods.quantizer import Quantizer
 from gradcomp.protocol import Context, Momentum
 
@@ -21,9 +23,14 @@ class SignSGD(Quantizer):
     like Adam's. Small tensors vote too, so that one rate suits them all.
     """
 
+    rounds_values = False
+
     def __init__(self, **options: Unpack[CodedOptions]) -> None:
         options.setdefault("min_numel", 0)
         super().__init__(**options)
+
+    def compensated(self) -> Method:
+        raise ValueError("a vote has no magnitude, so it cannot keep a residual; use ScaledSign")
 
     def packing(self) -> ops.Packing:
         return ops.Packing("vote", 1)
@@ -46,12 +53,7 @@ class Signum(SignSGD):
         super().__init__(**options)
 
     def feedback(self, context: Context) -> tuple[ops.Feedback, Sequence[float]]:
-        rules = momentum_rules(context, self.momentum, large=True)
-        if self.momentum is None and not any(rule.beta for rule in rules):
-            raise ValueError(
-                f"Signum has no momentum for {context.gradients.layout.names[0]!r}; wrap an SGD "
-                "that has some, give it momentum=0.9, or use SignSGD"
-            )
+        rules = needed_momentum(context, self, self.momentum, instead="SignSGD")
         feedback, scale = feedback_for(context, rules, residual=False)
         if context.applied_momentum:  # the vote is the whole update, and weight decay adds to it
             context.applied_momentum = [rule and Momentum() for rule in context.applied_momentum]

@@ -21,6 +21,7 @@ class Threshold(Quantizer):
     """
 
     error_feedback = True
+    rounds_values = False
 
     def __init__(self, tau: float, **options: Unpack[CodedOptions]) -> None:
         self.tau = arguments.number("tau", tau, lambda x: 1e-30 <= x <= 1e30, "from 1e-30 to 1e30")

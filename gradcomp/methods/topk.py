@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gradcomp.methods import arguments
-from gradcomp.methods.coded import CodedOptions
-from gradcomp.methods.largest import Sparsifier
-from gradcomp.protocol import Context, Exchange
+from gradcomp.methods.coded import Coded, CodedOptions
+from gradcomp.methods.sparsifier import Sparsifier
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,11 +16,10 @@ class TopK(Sparsifier):
 
     Args:
         density: The fraction of each tensor that is sent.
+        values: A quantizer for the values that are sent, such as `QSGD()`. None sends float32.
     """
 
-    def __init__(self, density: float = 0.01, **options: Unpack[CodedOptions]) -> None:
-        self.density = arguments.density(density)
-        super().__init__(**options)
-
-    def exchange(self, context: Context) -> Exchange:
-        return self.send_largest(context, self.density)
+    def __init__(
+        self, density: float = 0.01, values: Coded | None = None, **options: Unpack[CodedOptions]
+    ) -> None:
+        super().__init__(density, values, **options)

@@ -29,13 +29,17 @@ def cpu_backend() -> str:
     return name
 
 
+def cpu_kernels() -> _native.Kernels:
+    """For work that has no reference, the baseline stands in for that."""
+    chosen = _native.supported.get(cpu_backend(), _native.supported["baseline"])
+    return _native.Kernels(chosen, torch.get_num_threads())
+
+
 def kernels_for(like: Layout | Tensor) -> _native.Kernels | None:
     """None means the plain-torch reference."""
     device = like.device
     if device.type == "cpu":
-        if (name := cpu_backend()) == REFERENCE:
-            return None
-        return _native.Kernels(_native.supported[name], torch.get_num_threads())
+        return None if cpu_backend() == REFERENCE else cpu_kernels()
     reason = cuda.obstacle(device) if device.type == "cuda" else "it has no kernels for that device"
     if reason is None:
         return cuda.kernels_on(device)

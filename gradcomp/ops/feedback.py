@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcomp.segments import Segments, State
+from gradcomp.segments import Layout, Segments, State
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,12 @@ class Feedback:
             if state is None:
                 continue
             for side in state:
-                found = side.layout.sizes, side.layout.device, side.dtype
-                if found != (layout.sizes, layout.device, layout.state_dtype):
-                    raise ValueError(f"the {name} does not match the gradients")
+                check_state(name, side, layout)
             columns[name], columns[f"new_{name}"] = state.old.pointers, state.new.pointers
         return columns
+
+
+def check_state(name: str, state: Segments, layout: Layout) -> None:
+    found = state.layout.sizes, state.layout.device, state.dtype
+    if found != (layout.sizes, layout.device, layout.state_dtype):
+        raise ValueError(f"the {name} does not match the gradients")

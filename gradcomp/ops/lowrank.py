@@ -22,6 +22,12 @@ class Factors(NamedTuple):
     right: Tensor
 
 
+def shrinks(slot: Slot, rank: int) -> bool:
+    """Whether its two factors take fewer bytes than the tensor."""
+    sides = slot.numel and slot.row_length + slot.numel // slot.row_length
+    return rank * sides * max(4, slot.dtype.itemsize) < slot.numel * slot.dtype.itemsize
+
+
 def factor_layouts(layout: Layout, rank: int) -> tuple[Layout, Layout]:
     """Of the left factors, and of the right."""
     return layout.derived(_factor_layouts, rank)

@@ -19,8 +19,9 @@ def pack(
 ) -> None:
     """Fills `payload` with the rounded waiting values. A new residual gets the rounding error.
 
-    `key` chooses the random draws, and its low bit the side on which a vote's zeros fall. A tensor
-    with a value that is not finite decodes to one that is not.
+    `key` chooses the random draws, and its low bit the side on which a vote's zeros fall. With a
+    residual, rounding is to the nearest. A tensor with a value that is not finite decodes to one
+    that is not.
     """
     if packing.rule == "vote" and feedback.residual:
         raise ValueError("a vote has no magnitude, so it cannot keep a residual")
@@ -65,4 +66,5 @@ def unpack_mean(
 
 @functools.lru_cache
 def _for_kernel(packing: Packing) -> _native.Packing:
-    return _native.Packing(getattr(_native.Rule, packing.rule), packing.bits, packing.parameter)
+    rule = getattr(_native.Rule, packing.rule)
+    return _native.Packing(rule, packing.bits, packing.parameter, packing.stretch)

@@ -13,13 +13,24 @@ _LEAST_FLAGGED_ROW = 4  # below this, a flag for each row would be a large part 
 _SUMMED_TOGETHER = 8192
 
 Rule = Literal[
-    "ternary", "levels", "threshold", "vote", "scaled_sign", "two_means", "float16", "bfloat16"
+    "ternary",
+    "levels",
+    "threshold",
+    "vote",
+    "scaled_sign",
+    "two_means",
+    "gaussian",
+    "tree",
+    "float16",
+    "bfloat16",
 ]
 _WIDTHS: dict[Rule, range] = {
     **dict.fromkeys(("vote", "scaled_sign", "two_means"), range(1, 2)),
     **dict.fromkeys(("ternary", "threshold"), range(2, 3)),
     **dict.fromkeys(("float16", "bfloat16"), range(16, 17)),
     "levels": range(2, 9),
+    "gaussian": range(1, 4),
+    "tree": range(8, 9),
 }
 
 
@@ -28,11 +39,13 @@ class Packing:
     """A rounding rule and the width of its codes.
 
     `parameter` is the clip of "ternary", in RMS of the non-zeros, or the tau of "threshold".
+    `stretch` multiplies the scale of "ternary".
     """
 
     rule: Rule
     bits: int
     parameter: float = 0.0
+    stretch: float = 1.0
 
     def __post_init__(self) -> None:
         if self.bits not in _WIDTHS.get(self.rule, ()):
@@ -42,6 +55,11 @@ class Packing:
     def scales_tiles(self) -> bool:
         return self.rule in ("levels", "float16")
 
+    @property
+    def lacks_zero(self) -> bool:
+        """Such a rule measures the tensor's own rows, to find those that are all zero."""
+        return self.bits == 1 or self.rule == "gaussian"
+
     def has_row_means(self, row_length: int) -> bool:
         return self.rule == "two_means" and row_length >= _LEAST_ROW_WITH_MEANS
 
@@ -50,7 +68,7 @@ class Packing:
 
     def row_lengths(self, layout: Layout) -> tuple[int, ...]:
         """For each tensor, how many elements are measured together."""
-        if self.bits > 1:
+        if not self.lacks_zero:
             return (_SUMMED_TOGETHER,) * len(layout)
         return layout.derived(_flagged_rows)
 
@@ -71,7 +89,7 @@ def _sizes(layout: Layout, packing: Packing) -> tuple[int, ...]:
             return scale * -(-size // TILE)
         if packing.has_row_means(row):
             return 2 * scale * (size // row)
-        if packing.bits == 1:
+        if packing.lacks_zero:
             return 2 * scale + _words(size // row)
         return 0 if packing.rule == "bfloat16" else scale
 

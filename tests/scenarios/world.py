@@ -14,7 +14,13 @@ from gradcomp.methods.shards import Shards
 from gradcomp.segments import Layout, Slot
 
 # What a method cannot be made without.
-NEEDED = {"Threshold": {"tau": 0.5}, "Signum": {"momentum": 0.9}}
+NEEDED = {
+    "Threshold": {"tau": 0.5},
+    **{name: {"momentum": 0.9} for name in ("Signum", "QDiff", "EstK")},
+    "GradiVeQ": {"sampling_steps": 2, "projecting_steps": 2},  # so that scenarios see both phases
+    "DoubleSqueeze": {"inner": gradcomp.QSGD(2, elias=True, min_numel=0), "min_numel": 8192},
+    "EntireModel": {"inner": gradcomp.TopK(0.05, gradcomp.QSGD(), min_numel=0), "min_numel": 8192},
+}
 
 # A method joins every scenario by being exported.
 METHODS = {
@@ -36,7 +42,8 @@ for name in ("DGC", "OneBit", "Threshold"):
 
 # The exceptions in docs/methods.md.
 VOTING = {"SignSGD", "Signum"}
-FORGETFUL = {"TernGrad", "QSGD", "FP16", "BF16", *VOTING}
+FORGETFUL = {"TernGrad", "QSGD", "FP16", "BF16", "Dynamic8Bit", "QDiff", *VOTING}
+FORGETFUL |= {"UnbiasedSparse", "Atomo", "GradiVeQ"}
 
 LOSSLESS = {
     "DGC": {"density": 1, "masking": False},

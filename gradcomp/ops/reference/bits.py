@@ -38,11 +38,11 @@ def unpack_codes(data: Tensor, count: int, width: int) -> Tensor:
 
 def list_bits(bitmap: Tensor, room: int) -> Tensor | None:
     positions = to_bits(bitmap, 8).nonzero().flatten()
-    return positions.int().view(torch.uint8) if len(positions) <= room else None
+    return positions.int() if len(positions) <= room else None
 
 
 def set_bits(listed: Tensor, bitmap: Tensor) -> bool:
-    positions = listed.view(torch.int32).long() & 2**32 - 1
+    positions = listed.long() & 2**32 - 1
     if (positions.diff() <= 0).any() or (positions >= 8 * len(bitmap)).any():
         return False
     bitmap.copy_(to_bytes(bitmap.new_zeros(8 * len(bitmap)).index_fill_(0, positions, 1)))

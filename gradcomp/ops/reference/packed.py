@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradcomp.ops.feedback import Feedback
 from gradcomp.ops.packing import TILE, Packing
-from gradcomp.ops.reference import bits
+from gradcomp.ops.reference import bits, codebooks
 from gradcomp.ops.reference.common import accumulate, divide, draw, random_key, write
 from gradcomp.segments import Segments
 
@@ -23,8 +23,13 @@ def pack(
     for i, (waiting, residual, _) in enumerate(accumulate(gradients, feedback)):
         if not len(waiting):
             continue
-        if packing.rule in ("ternary", "levels"):
-            header, codes = _levels(waiting, packing, random_key(key, layout.keys[i]))
+        if packing.rule in ("ternary", "levels", "tree"):
+            own_key = random_key(key, layout.keys[i]) if residual is None else None
+            header, codes = _levels(waiting, packing, own_key)
+        elif packing.rule == "gaussian":
+            header = _sign_header(waiting.view(-1, rows[i]), packing)
+            deviation = header[: waiting.itemsize].view(waiting.dtype)
+            codes = codebooks.gaussian_codes(waiting, deviation, packing.bits)
         elif packing.rule == "threshold":
             header = _nan_unless_finite(waiting.abs().max().view(1), 0.0)
             codes = (waiting > packing.parameter).int() - 2 * (waiting < -packing.parameter).int()
@@ -59,19 +64,22 @@ def unpack_mean(
         write(tensor, total, status)
 
 
-def _levels(values: Tensor, packing: Packing, key: int) -> tuple[Tensor, Tensor]:
-    if packing.rule == "ternary":
+def _levels(values: Tensor, packing: Packing, key: int | None) -> tuple[Tensor, Tensor]:
+    if not packing.scales_tiles:
         largest = values.abs().max().double().view(1)
         limit = packing.parameter * (values.double().square().sum() / values.count_nonzero()).sqrt()
-        largest = limit.where((limit > 0) & (limit < largest), largest)
+        largest = limit.where((limit > 0) & (limit < largest), largest) * packing.stretch
     else:
         largest = _tiles(values).abs().amax(1)
     scales = largest.clamp(min=_LEAST_SCALE[values.dtype]).where(largest != 0, 0)
     scales = _nan_unless_finite(largest, scales).to(values.dtype)
     top = _top(packing)
     factors = _spread((scales.new_full((), top) / scales).where(scales > 0, 0), values, packing)
+    if packing.rule == "tree":
+        return scales, codebooks.tree_codes(values * factors)
+    draws = 1 << 31 if key is None else draw(key, len(values), values.device)
     fixed = ((values * factors).nan_to_num(top).clamp(-top, top) * 2.0**23).int()
-    return scales, (fixed + (draw(key, len(values), values.device) >> 9)).int() >> 23
+    return scales, (fixed + (draws >> 9)).int() >> 23
 
 
 def _sign_header(rows: Tensor, packing: Packing) -> Tensor:
@@ -86,6 +94,9 @@ def _sign_header(rows: Tensor, packing: Packing) -> Tensor:
         negative = groups.where(below, 0).sum(1) / negatives.clamp(min=1)
     elif packing.rule == "vote":
         positive = _nan_unless_finite(groups.abs().amax(1), 1.0)
+        negative = -positive
+    elif packing.rule == "gaussian":
+        positive = (groups.square().sum(1) / count.clamp(min=1)).sqrt()
         negative = -positive
     else:
         positive = groups.abs().sum(1) / count.clamp(min=1)
@@ -113,7 +124,7 @@ def _decode(part: Tensor, like: Tensor, row: int, packing: Packing, weight: floa
     count, rule = len(like), packing.rule
     data, header = part.tensor_split([packing.code_bytes(count)])
     codes = bits.unpack_codes(data, count, packing.bits)
-    has_flags = packing.bits == 1 and not packing.has_row_means(row)
+    has_flags = packing.lacks_zero and not packing.has_row_means(row)
     scale_bytes = 2 * like.itemsize if has_flags else len(header) // like.itemsize * like.itemsize
     scales = (
         like.new_full((1,), -1)
@@ -122,21 +133,26 @@ def _decode(part: Tensor, like: Tensor, row: int, packing: Packing, weight: floa
     )
     if rule in ("ternary", "levels"):
         return codes * _spread(divide(scales, _top(packing)) * weight, like, packing)
+    if rule == "tree":
+        return codebooks.tree_values(codes.to(like.dtype)) * (scales * weight)
     if rule == "threshold":
         return codes.clamp(min=-1) * ((scales + packing.parameter) * weight)
-    if packing.bits == 1:
+    if packing.lacks_zero:
         levels = (scales * weight).view(-1, 2)
         if has_flags:
             live = bits.to_bits(header[scale_bytes:], 8)[: count // row]
             levels = levels.where(live.bool().unsqueeze(1), 0)
-        return levels[:, 1:].where(codes.view(-1, row) < 0, levels[:, :1]).flatten()
+        signs = levels[:, 1:].where(codes.view(-1, row) < 0, levels[:, :1]).flatten()
+        if rule == "gaussian":
+            return signs * codebooks.gaussian_magnitudes(codes, packing.bits, like)
+        return signs
     halves, each = codes.short(), _spread(scales, like, packing)
     values = halves.view(torch.bfloat16).float().where(each < 0, halves.view(torch.float16).float())
     return values * (each.abs() * weight)
 
 
 def _top(packing: Packing) -> int:
-    return (1 << packing.bits - 1) - 1
+    return 1 if packing.rule == "tree" else (1 << packing.bits - 1) - 1
 
 
 def _tiles(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Top-k, random-k and the mean of sparse payloads."""
+"""Ways to choose entries, and their mean."""
 
 from collections.abc import Sequence
 
@@ -37,6 +37,30 @@ def sample(
         values[i][:1].masked_fill_(~waiting.isfinite().all(), torch.nan)
 
 
+def thin(
+    gradients: Segments, gain: Sequence[float], keep: Sequence[int], key: int, payload: Tensor
+) -> None:
+    indices, values = _entries(payload, keep)
+    for i, (waiting, _, _) in enumerate(accumulate(gradients, Feedback(gain))):
+        draws = draw(random_key(key, gradients.layout.keys[i]), len(waiting), waiting.device)
+        divisors = (draws >> 9) + 1
+        priorities = waiting / divisors
+        chosen = _largest(priorities, keep[i])
+        others = priorities.abs().index_fill(0, chosen, 0)
+        floor = torch.cat([others, others.new_zeros(1)]).max() * 2.0**23
+        sent = priorities[chosen] * divisors[chosen]
+        indices[i].copy_(chosen)
+        values[i].copy_(_entry_values(sent.abs().maximum(floor).copysign(sent)))
+
+
+def add_entries(
+    payload: Tensor, keep: Sequence[int], state: Segments, scale: Sequence[float]
+) -> None:
+    for tensor, index, value, factor in zip(state.flat(), *_entries(payload, keep), scale):
+        inside = (index >= 0) & (index < len(tensor))
+        tensor[index[inside].long()] += value[inside].to(tensor.dtype) * factor
+
+
 def scatter_mean(
     payloads: Tensor,
     peers: int,
@@ -45,6 +69,7 @@ def scatter_mean(
     divisor: float,
     scale: Sequence[float],
     status: Tensor,
+    base: tuple[Segments, Sequence[float]] | None,
 ) -> None:
     entries = [_entries(payload, keep) for payload in payloads.tensor_split(peers)]
     for indices, _ in entries:
@@ -52,11 +77,12 @@ def scatter_mean(
             if (index[1:] <= index[:-1]).any() or (index < 0).any() or (index >= size).any():
                 status |= DAMAGED
                 return
+    bases = base[0].flat() if base else []
     for i, tensor in enumerate(output.flat()):
         total = torch.zeros_like(tensor, dtype=output.layout.state_dtype)
         for indices, values in entries:
             total[indices[i].long()] += divide(values[i].to(total.dtype), divisor) * scale[i]
-        write(tensor, total, status)
+        write(tensor, total + bases[i] * base[1][i] if base else total, status)
 
 
 def _take(
@@ -65,9 +91,13 @@ def _take(
     assert residual is not None
     sent = waiting[chosen]
     indices.copy_(chosen)
-    values.copy_(sent.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).where(sent.isfinite(), sent))
+    values.copy_(_entry_values(sent))
     residual.copy_(waiting)
     residual[chosen] = sent - values
+
+
+def _entry_values(values: Tensor) -> Tensor:
+    return values.clamp(-_FLOAT32_MAX, _FLOAT32_MAX).where(values.isfinite(), values)
 
 
 def _largest(values: Tensor, count: int) -> Tensor:

@@ -1,0 +1,126 @@
+"""One selection or scale for the whole model (Dutta et al., 2020)."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from gradcomp import ops
+from gradcomp.methods import arguments
+from gradcomp.methods.base import Method, Options
+from gradcomp.methods.coded import Coded
+from gradcomp.methods.exchanges import call_key, encode
+from gradcomp.methods.nesting import Wrapper, answer_rounds
+from gradcomp.protocol import Context, Exchange, Momentum, Round, Rounds, Route
+from gradcomp.segments import MAX_NUMEL, Layout, Parts, Slot, State
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class EntireModel(Wrapper):
+    """Runs `inner` on all tensors of a type as one vector, which must wait for all of backward.
+
+    Args:
+        inner: A method that needs no shapes.
+        both_ways: Whether the mean is then compressed again, as a server's reply would be.
+    """
+
+    def __init__(self, inner: Method, both_ways: bool = False, **options: Unpack[Options]) -> None:
+        super().__init__(inner, **options)
+        self.both_ways = arguments.flag("both_ways", both_ways)
+        if inner.needs_shapes:
+            raise ValueError(
+                f"EntireModel makes one vector, and {inner!r} needs each tensor's shape"
+            )
+        if both_ways and not isinstance(inner, Coded):
+            raise ValueError(f"both_ways needs a codec, such as gradcomp.TopK(), not {inner!r}")
+
+    def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
+        totals: Counter[tuple[torch.dtype, torch.device]] = Counter()
+        for slot in filter(self.is_inseparable, slots):
+            totals[slot.dtype, slot.device] += slot.numel
+        if (largest := max(totals.values(), default=0)) > MAX_NUMEL:
+            raise ValueError(f"EntireModel takes {MAX_NUMEL:,} elements at most, not {largest:,}")
+        return {}
+
+    def route(self, slot: Slot) -> Route:
+        return Method.route(self, slot)
+
+    def is_inseparable(self, slot: Slot) -> bool:
+        return slot.numel >= max(1, self.min_numel)
+
+    def exchange(self, context: Context) -> Exchange:
+        layout = context.gradients.layout
+        whole, ones = layout.derived(_as_vector), [1.0] * len(layout)
+        flat = context.scratch(layout.numel, layout.dtype)
+        ops.flatten(context.gradients, ops.Feedback(ones), ones, flat)
+        inner = dataclasses.replace(
+            context,
+            gradients=whole.parts(flat),
+            state=lambda piece, layout=whole, **use: _state(context, piece, layout, **use),
+            optimizer_momentum=functools.partial(_one_momentum, context),
+        )
+        yield from answer_rounds(self.inner.route(whole.slots[0])(inner), _without_shares)
+        if self.both_ways:
+            self._compress_again(inner)
+        context.applied_momentum = [*inner.applied_momentum] * len(layout)
+        context.voted = inner.voted
+        ops.unflatten(flat, context.gradients, 1, context.status)
+
+    def _compress_again(self, context: Context) -> None:
+        """Every rank plays the server, with the same draws and the same residual."""
+        method, mean = self.inner, context.gradients
+        assert isinstance(method, Coded)
+        is_dense = context.step < method.warmup_steps or mean.layout.numel < method.min_numel
+        if is_dense or method.is_sharded(context):  # which has a second encoding already
+            return
+        coder, scale = method.coder(mean.layout), context.loss_scale()
+        kept = context.state("mean residual") if method.error_feedback else None
+        coder = coder if kept else coder.for_means()
+        key = call_key(method.seed, context.step) & ~1 | context.step % 2
+        payload = encode(context, coder, mean, ops.Feedback([1 / scale], kept), key)
+        coder.decode(payload, 1, mean, 1, [scale], context.status)
+
+
+def _as_vector(layout: Layout) -> Layout:
+    name, shape = f"all from {layout.names[0]}", torch.Size((layout.numel,))
+    return Layout([Slot(name, shape, layout.dtype, layout.device)])
+
+
+def _state(context: Context, piece: str, part: Layout, **use: bool) -> State:
+    """State for a stretch of the vector is kept by tensor, so that it follows their names."""
+    (slot,) = part.slots
+    if len(slot.shape) > 1:
+        return context.state(piece, part, **use)
+    sides = context.state(piece, context.gradients.layout.derived(_adjoining, slot.dtype), **use)
+    vectors = (side.tensors[0].as_strided((side.layout.numel,), (1,)) for side in sides)
+    return State(*(Parts(part, [vector], [0], [slot.start]) for vector in vectors))
+
+
+def _adjoining(layout: Layout, dtype: torch.dtype) -> Layout:
+    return Layout([dataclasses.replace(slot, dtype=dtype) for slot in layout.slots], adjoining=True)
+
+
+def _one_momentum(context: Context) -> Sequence[Momentum] | None:
+    if (rules := context.optimizer_momentum()) is None:
+        return None
+    names = context.gradients.layout.names
+    for name, rule in zip(names, rules):
+        if rule != rules[0]:
+            raise ValueError(
+                f"EntireModel needs one momentum for all tensors, but SGD has {rules[0]} for "
+                f"{names[0]!r} and {rule} for {name!r}"
+            )
+    return rules[:1]
+
+
+def _without_shares(request: Round) -> Rounds:
+    """They are the vector's, so the tensors' follow their sizes."""
+    carried = request.standing_for and dataclasses.replace(request.standing_for, shares=None)
+    return (yield dataclasses.replace(request, shares=None, standing_for=carried))
