@@ -21,11 +21,10 @@ import torch
 from torch import Tensor, nn
 
 import gradcomp
-from benchmarks.recipes import RECIPES, Recipe
+from benchmarks.recipes import RECIPES, RESULTS, Recipe
 from gradcomp.transports import Horovod, Transport, run_in_threads
 
 RANKS, BATCH = 8, 128  # the batch is over all ranks
-RESULTS = Path("build/accuracy.jsonl")
 _SEEDING = threading.Lock()  # threads share the generator that initialises layers
 
 

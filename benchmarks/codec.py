@@ -23,7 +23,9 @@ from gradcomp.ops.backend import REFERENCE, cpu_backend
 from gradcomp.transports import Handle, Lone, Transport
 from gradcomp.transports.base import Finished
 
-METHODS: dict[str, Callable[..., gradcomp.Method]] = {
+Make = Callable[..., gradcomp.Method]
+
+WITH_GPU_KERNELS: dict[str, Make] = {
     "Dense": gradcomp.Dense,
     "DGC, 0.1%": partial(gradcomp.DGC, momentum=0.9, warmup_steps=0),
     "TopK, 1%": partial(gradcomp.TopK, warmup_steps=0),
@@ -39,7 +41,24 @@ METHODS: dict[str, Callable[..., gradcomp.Method]] = {
     "FP16": gradcomp.FP16,
     "BF16": gradcomp.BF16,
     "PowerSGD, rank 4": partial(gradcomp.PowerSGD, warmup_steps=0),
+    "DGC, 16-bit values": partial(
+        gradcomp.DGC, momentum=0.9, values=gradcomp.FP16(), warmup_steps=0
+    ),
+    "EstK, 1%": partial(gradcomp.EstK, momentum=0.9),
+    "QDiff, momentum 0.99": partial(gradcomp.QDiff, momentum=0.99),
+    "Dynamic8Bit": gradcomp.Dynamic8Bit,
+    "DoubleSqueeze(TernGrad)": lambda **options: gradcomp.DoubleSqueeze(
+        gradcomp.TernGrad(**options)
+    ),
+    "EntireModel(TopK)": partial(gradcomp.EntireModel, gradcomp.TopK()),
 }
+METHODS: dict[str, Make] = WITH_GPU_KERNELS | {
+    "UnbiasedSparse, 10%": gradcomp.UnbiasedSparse,
+    "ThreeLC": gradcomp.ThreeLC,
+    "QSGD, Elias": partial(gradcomp.QSGD, elias=True),
+}
+# What these send, and so their time, takes this many steps to settle.
+SETTLING = {gradcomp.QDiff: 100, gradcomp.ThreeLC: 100, gradcomp.GradiVeQ: 101}
 
 
 @dataclass(frozen=True)
@@ -135,10 +154,12 @@ class Bench:
             steps.append(_seconds(step))
         return statistics.median(copies[warm:]), statistics.median(steps[warm:])
 
-    def average(self, make: Callable[..., gradcomp.Method]) -> Callable[[], None]:
-        method = make(**self._case.options)
-        transport = Replay(self._case.peers) if self._case.peers > 1 else Lone()
-        return lambda: gradcomp.average_(self.gradients, method, transport)
+    def average(self, method: gradcomp.Method, repeats: int) -> tuple[float, float]:
+        """As `run`, for a step of `method`."""
+        peers = self._case.peers
+        transport = Replay(peers) if peers > 1 else Lone()
+        warm = max(repeats // 3, peers, SETTLING.get(type(method), 0) if repeats > 3 else 0)
+        return self.run(lambda: gradcomp.average_(self.gradients, method, transport), warm, repeats)
 
     def cast(self) -> None:
         """What Horovod's fp16 compression does to every gradient."""
@@ -171,8 +192,7 @@ def main() -> None:
         bench, copies = Bench(case), []
         repeats = 3 if cpu_backend() == REFERENCE else 15
         for name in chosen:
-            warm = max(repeats // 3, case.peers)
-            copy, step = bench.run(bench.average(METHODS[name]), warm, repeats)
+            copy, step = bench.average(METHODS[name](**case.options), repeats)
             rows[name].append(f"{step / copy:.1f}")
             copies.append(copy)
             gc.collect()  # a method and its engine refer to each other

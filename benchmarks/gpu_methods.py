@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import gradcomp
 from benchmarks import shapes
-from benchmarks.codec import METHODS
+from benchmarks.codec import WITH_GPU_KERNELS
 from benchmarks.gpu_timing import Timer, parser, table
 from gradcomp.protocol import Context, Exchange, Route
 from gradcomp.transports import Lone
@@ -61,7 +61,7 @@ def main() -> None:
             )
             copy = timer.copy()
             rows["A copy"].append(f"{copy * 1e3:.3f}")
-            for name, make in METHODS.items():
+            for name, make in WITH_GPU_KERNELS.items():
                 if name.startswith(tuple(arguments.methods)):
                     gpu, wall = time_step(timer, functools.partial(make, **settings))
                     rows[name].append(f"{gpu * 1e3:.3f}, {gpu / copy:.1f}, {wall * 1e3:.2f}")

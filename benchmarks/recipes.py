@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import gradcomp
+
+RESULTS = Path("build/accuracy.jsonl")
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,8 @@ DEFAULTS = {
 _UNPREDICTED = partial(gradcomp.DGC, masking=False, warmup_steps=0)
 COMPARED = {
     "TopK, 0.1%": Recipe(partial(gradcomp.TopK, 0.001)),
+    # On 8 ranks ScaledSign is sharded, which makes it DoubleSqueeze with the paper's codec.
     "ScaledSign, no compensation": Recipe(Uncompensated),
-    "DoubleSqueeze(ScaledSign)": Recipe(lambda: gradcomp.DoubleSqueeze(gradcomp.ScaledSign())),
     "TopK, 0.1% of every tensor": Recipe(partial(gradcomp.TopK, 0.001, min_numel=0)),
     "EntireModel(TopK), 0.1%": Recipe(lambda: gradcomp.EntireModel(gradcomp.TopK(0.001))),
     "Dense, momentum 0.99": slowly(gradcomp.Dense, takes_momentum=False),

@@ -5,7 +5,6 @@ GRADCOMP_TEST_DEVICE is "emulator", or a device of torch's. With "cpu" it rehear
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import os
 from unittest import mock
@@ -13,15 +12,18 @@ from unittest import mock
 import torch
 
 from gradcomp import ops
-from gradcomp.ops import backend, bit_list, cuda, lowrank
+from gradcomp.ops import backend, bit_list, cuda, indices, lowrank
 from gradcomp.segments import Layout, Segments
 
 DEVICE = os.environ.get("GRADCOMP_TEST_DEVICE")
 TENSORS_ON = torch.device("cpu" if DEVICE in (None, "emulator") else DEVICE)
 
 _OPS = {
-    ops: "select sample scatter_mean pack unpack_mean flatten unflatten sum_squares",
+    ops: "select sample thin add_entries scatter_mean pack unpack_mean "
+    "flatten unflatten sum_squares",
     bit_list: "shorten restore",
+    indices: "pack unpack",
+    ops.entropy.Code: "shorten restore",
     lowrank: "multiply project reconstruct orthonormalise",
 }
 
@@ -40,16 +42,19 @@ def ops_on_device():
         else:
             for module, names in _OPS.items():
                 for name in names.split():
-                    op = functools.partial(_call_on_device, getattr(module, name))
+                    op = _on_device(getattr(module, name))
                     patches.enter_context(mock.patch.object(module, name, op))
         yield
 
 
-def _call_on_device(op, *arguments, **keywords):
-    mirror = _Mirror()
-    result = op(*mirror.of(arguments), **keywords)
-    mirror.copy_back()
-    return None if result is None else result.cpu()
+def _on_device(op):
+    def call(*arguments, **keywords):
+        mirror = _Mirror()
+        result = op(*mirror.of(arguments), **keywords)
+        mirror.copy_back()
+        return None if result is None else result.cpu()
+
+    return call
 
 
 class _Mirror:
@@ -69,7 +74,7 @@ class _Mirror:
         if isinstance(item, ops.Feedback):
             return ops.Feedback(*map(self.of, vars(item).values()))
         if isinstance(item, list | tuple):
-            return getattr(item, "_make", list)(map(self.of, item))
+            return getattr(item, "_make", type(item))(map(self.of, item))
         return item
 
     def _tensor(self, tensor):

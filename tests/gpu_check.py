@@ -19,9 +19,10 @@ import pybind11
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-PARITY = ["tests/test_ops.py", "tests/test_packed.py", "tests/test_lowrank.py"]
+PARITY = [f"tests/test_{name}.py" for name in ("ops", "packed", "lossless", "lowrank")]
 # Every kernel, in float32 and float64. The sanitizers are too slow for more.
-SANITIZED = "(equal and (dtype0 or dtype1)) or bitmap or sum_squares or orthonormalise or fuzzed"
+SANITIZED = "(equal and (dtype0 or dtype1)) or index_lists or bitmap or sum_squares"
+SANITIZED += " or orthonormalise or fuzzed"
 TIME_LIMIT = 470  # seconds, for the whole run
 
 
@@ -96,7 +97,7 @@ class Check:
 
     def pytest(self, file, only="test"):
         if self.device == "cpu":
-            only = f"({only}) and (dtype1 or sum_squares or DGC or in_use)"
+            only = f"({only}) and (dtype1 or index_lists or sum_squares or DGC or in_use)"
         return [sys.executable, "-m", "pytest", "-q", "--tb=short", file, "-k", only]
 
     # Each step is a name, a command and variables.

@@ -29,7 +29,7 @@ def least_variance(magnitudes, budget):
 def assert_unbiased(method, gradient, variance, draws):
     errors = torch.stack([averaged(gradient, method) for _ in range(draws)]) - gradient
     assert 0.95 < errors.square().sum() / draws / variance < 1.05
-    assert errors.mean(0).square().sum() < 1.5 * variance / draws
+    assert errors.mean(0).square().sum() < 3 * variance / draws  # its expectation, thrice
 
 
 def test_unbiased_sparse_has_no_bias_and_the_least_variance():

@@ -66,7 +66,7 @@ def test_only_a_nodes_first_rank_sends_to_other_nodes():
         gradcomp.average_(noise([(1000, 1000)], transport.rank), method, transport)
         return round(method.stats().wire_bytes, -4), round(method.stats().ratio)
 
-    assert run_in_threads(4, work) == [(80_000, 50), (0, 50)] * 2
+    assert run_in_threads(4, work) == [(50_000, 79), (0, 79)] * 2
 
 
 def test_wrong_arguments_are_named():

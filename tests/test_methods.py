@@ -89,7 +89,7 @@ def test_clipping_does_not_hide_an_overflow():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("size", "density"), [(2, 0.1), (4, 0.25), (4, 0.125), (8, 0.5)])
+@pytest.mark.parametrize(("size", "density"), [(2, 0.1), (2, 0.5), (4, 0.125), (8, 0.96875)])
 def test_the_mean_holds_every_ranks_choice(size, density, dtype):
     """The densest of these travel by allreduce, which must give the same result."""
 
@@ -107,19 +107,21 @@ def test_the_mean_holds_every_ranks_choice(size, density, dtype):
 
 
 @pytest.mark.parametrize(
-    ("numel", "density", "entries"), [(3, 0.001, 1), (100, 0.07, 7), (1001, 0.001, 2)]
+    ("numel", "density", "entries", "index_words"),
+    [(3, 0.001, 1, 2), (100, 0.07, 7, 2), (1001, 0.001, 2, 2), (32_768, 2**-10, 32, 12)],
 )
-def test_an_entry_costs_eight_bytes(numel, density, entries):
+def test_an_entry_costs_a_word_and_a_compact_index(numel, density, entries, index_words):
     for dtype in (torch.float16, torch.float32, torch.float64):
         gradient = torch.ones(numel, dtype=dtype)
-        assert payload_of_a_step(TopK(density, **NOW), [gradient]) == 8 * entries + 1
+        sent = payload_of_a_step(TopK(density, **NOW), [gradient])
+        assert sent == 4 * (entries + index_words) + 1
         assert gradient.count_nonzero() == entries
 
 
-def test_dgcs_defaults_send_200_times_fewer_bytes_of_resnet_50():
+def test_dgcs_defaults_send_270_times_fewer_bytes_of_resnet_50():
     tensors = [torch.zeros(shape) for shape in resnet50()]
     assert (len(tensors), sum(map(torch.numel, tensors))) == (161, 25_557_032)
-    assert sum(t.nbytes for t in tensors) >= 200 * payload_of_a_step(DGC(warmup_steps=0), tensors)
+    assert sum(t.nbytes for t in tensors) >= 270 * payload_of_a_step(DGC(warmup_steps=0), tensors)
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,46 @@ def test_sample_equals_the_reference(name, dtype, density):
         assert_same(run(name, threads), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("density", [0.001, 0.3, 1])
+def test_thin_equals_the_reference(dtype, density):
+    keep = [min(size, int(size * density) + 1) for size in SIZES]
+    makers = list(PATTERNS.values())
+    gradients = Segments.of([makers[i % len(makers)](n).to(dtype) for i, n in enumerate(SIZES)])
+
+    def run(name, threads):
+        payload = torch.empty(8 * sum(keep), dtype=torch.uint8)
+        with backend(name, threads):
+            ops.thin(gradients, [0.3] * len(keep), keep, payload, key=2**63 + 5)
+        return entries(payload)
+
+    expected = run("reference", 1)
+    for name in NATIVE:
+        assert_same(run(name, 3), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_adding_entries_to_state_and_to_a_base_equals_the_reference(dtype):
+    keep, factors = [size // 3 for size in SIZES], [0.3 + i for i in range(len(SIZES))]
+    gradients = Segments.of([torch.randn(size).to(dtype) for size in SIZES])
+    history = [torch.randn(size) for size in SIZES]
+    payload = select(gradients, make_feedback(gradients.layout, history), keep)
+
+    def run(name):
+        state, status = make_state(gradients.layout, history).old, new_status()
+        output, intact = guarded(SIZES, dtype)
+        with backend(name):
+            ops.add_entries(payload, keep, state, factors)
+            base = ops.Base(state, factors[::-1])
+            ops.scatter_mean(payload, 1, keep, Segments.of(output), 3, factors, status, base)
+        assert intact() and status == 0
+        return [*state.tensors, *output]
+
+    expected = run("reference")
+    for name in NATIVE:
+        assert_same(run(name), expected)
+
+
 def test_arguments_are_checked_before_a_pointer_crosses():
     gradients = Segments.of([torch.randn(10)])
     other = Segments.of([torch.randn(9)])

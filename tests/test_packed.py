@@ -7,16 +7,19 @@ import pytest
 import torch
 
 from gradcomp import ops
-from gradcomp.ops import Packing, bit_list
+from gradcomp.ops import Packing
 from gradcomp.ops.reference import common
-from gradcomp.protocol import DAMAGED, NON_FINITE
+from gradcomp.protocol import NON_FINITE
 from gradcomp.segments import DTYPES, Segments
 from tests.kernels import BACKENDS, NATIVE, assert_same, backend, guarded, make_feedback, new_status
 
 PACKINGS = [
     Packing("ternary", 2, 2.5),
     *(Packing("levels", bits) for bits in range(2, 9)),
+    Packing("ternary", 2, stretch=1.3),
     Packing("threshold", 2, 0.7),
+    Packing("tree", 8),
+    *(Packing("gaussian", bits) for bits in (1, 2, 3)),
     *(Packing(rule, 1) for rule in ("vote", "scaled_sign", "two_means")),
     *(Packing(rule, 16) for rule in ("float16", "bfloat16")),
 ]
@@ -85,7 +88,12 @@ def test_kernels_equal_the_reference_at_any_thread_count(packing, dtype):
     expected = run("reference", 1)
     for name, threads in [*((name, 1) for name in NATIVE), (NATIVE[-1], 3)]:
         actual = run(name, threads)
-        if dtype is torch.float64 and packing.rule in ("ternary", "scaled_sign", "two_means"):
+        if dtype is torch.float64 and packing.rule in (
+            "ternary",
+            "scaled_sign",
+            "two_means",
+            "gaussian",
+        ):
             # A float64 scale shows the order in which it was summed.
             torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=1e-12)
         else:
@@ -157,40 +165,6 @@ def test_draws_are_uniform_and_unrelated_to_their_neighbours():
         cells = ((values * 32).floor() * 32 + (other * 32).floor()).long().bincount()
         # Chi-squared with 1,023 degrees of freedom, whose deviation is 45.
         assert abs((cells - 1024).square().sum() / 1024 - 1023) < 5 * 45
-
-
-@pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize("words", [0, 1, 15, 16, 17, 4095, 4097, 20_000])
-def test_a_bitmap_survives_as_a_list_that_is_never_longer(name, words):
-    for share in (0, 0.001, 0.03, 0.5):
-        bits = torch.rand(32 * words) < share
-        bitmap = (bits.view(-1, 8) << torch.arange(8)).sum(1).byte()
-        (restored,), intact = guarded([words], torch.int32)
-        with backend(name):
-            message = bit_list.shorten(bitmap)
-            bit_list.restore(message, restored.view(torch.uint8), status := new_status())
-        assert intact() and status == 0 and torch.equal(restored.view(torch.uint8), bitmap)
-        assert len(message) == 4 * min(words, bits.sum())
-        if len(message) < len(bitmap):
-            assert message.view(torch.int32).tolist() == bits.nonzero().flatten().tolist()
-
-
-def test_fuzzed_lists_are_refused_or_restored_as_in_the_reference():
-    chance, verdicts = random.Random(0), set()
-    for _ in range(300):
-        positions = sorted(chance.choices([*range(330), 2**31 - 1, -1], k=chance.randint(1, 12)))
-        message = torch.tensor(positions, dtype=torch.int32).view(torch.uint8)
-        message = message[: len(message) - chance.choice([0, 0, 0, 1])]
-        results = []
-        for name in BACKENDS:
-            (bitmap,), intact = guarded([10], torch.int32)
-            with backend(name):
-                bit_list.restore(message, bitmap.view(torch.uint8), status := new_status())
-            assert intact() and (status == 0 or (bitmap == 7).all())
-            results.append([status, bitmap])
-        assert_same(results, results[:1] * len(results))
-        verdicts.add(status.item())
-    assert verdicts == {0, DAMAGED}
 
 
 def test_a_rule_and_width_that_no_kernel_has_are_refused():

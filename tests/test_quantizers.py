@@ -233,10 +233,10 @@ def test_sizes_are_exact(rows, row):
         assert payload_of_a_step(method, noise([(rows, row)])) == expected + 1, method  # the census
 
 
-@pytest.mark.parametrize(("passing", "expected"), [(0, 0), (7, 28), (10_000, 2504)])
-def test_threshold_takes_a_word_an_entry_and_at_most_two_bits_an_element(passing, expected):
+@pytest.mark.parametrize(("passing", "expected"), [(0, 4), (7, 20), (10_000, 2504)])
+def test_threshold_lists_its_entries_and_takes_at_most_two_bits_an_element(passing, expected):
     gradient = (torch.arange(10_000) < passing) * -2.0
-    assert payload_of_a_step(gradcomp.Threshold(1.0), [gradient]) == 8 + expected + 1
+    assert payload_of_a_step(gradcomp.Threshold(1.0), [gradient]) == 8 + expected + 4 + 1
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,9 @@ def test_no_rank_sends_over_two_payloads_even_where_few_own_a_piece():
 
 
 def test_top_k_is_sharded_only_among_many_ranks():
-    assert traffic("TopK", 16, density=0.05) == pytest.approx(0.8, rel=0.02)
-    assert traffic("TopK", 17, density=0.05) == pytest.approx(0.1, rel=0.1)
-    assert traffic("TopK", 8, density=0.2) == pytest.approx(0.4, rel=0.02)
+    assert traffic("TopK", 16, density=0.1) == pytest.approx(0.93, rel=0.02)
+    assert traffic("TopK", 17, density=0.1) == pytest.approx(0.117, rel=0.1)
+    assert traffic("TopK", 8, density=0.3) == pytest.approx(0.34, rel=0.02)
 
 
 def test_a_shards_residual_survives_a_change_of_plan():
@@ -96,8 +96,8 @@ def test_damage_to_one_shard_reaches_every_rank():
     def work(transport):
         method, send = gradcomp.TopK(exchange="sharded"), transport.alltoall
         if transport.rank == 0:
-            transport.alltoall = lambda payload, *rest: send(
-                torch.full_like(payload, 0x7F).where(torch.arange(len(payload)) < 8, payload), *rest
+            transport.alltoall = lambda payload, sent, *rest: send(
+                payload.where(torch.arange(len(payload)) >= sent[0], 0x7F), sent, *rest
             )
         try:
             return averaged(torch.ones(9000), method, transport).isfinite().all().item()

@@ -21,9 +21,9 @@ def test_totals_and_layers():
     before, stats = run_in_threads(4, work)[0]
     weight, bias = stats.layers["weight"], stats.layers["bias"]
     assert (stats.steps, stats.skipped_steps, stats.gradient_bytes) == (3, 0, 3 * 40_040)
-    assert (weight.payload_bytes, bias.payload_bytes, stats.payload_bytes) == (2400, 120, 2523)
-    assert (weight.ratio, bias.ratio, stats.ratio) == (50, 1, 3 * 40_040 / 2523)
-    assert stats.wire_bytes - before.wire_bytes == 3 * 801 + 60
+    assert (weight.payload_bytes, bias.payload_bytes, stats.payload_bytes) == (3 * 508, 120, 1647)
+    assert (weight.ratio, bias.ratio, stats.ratio) == (40_000 / 508, 1, 3 * 40_040 / 1647)
+    assert stats.wire_bytes - before.wire_bytes == 3 * 509 + 60
     assert stats.dense_wire_bytes == 3 * 60_060
     assert weight.residual_norm == pytest.approx(math.sqrt(9700 * 9 + 100 * 4 + 100))
     assert (stats.residual_norm, bias.residual_norm) == (weight.residual_norm, 0)
@@ -41,7 +41,7 @@ def test_they_flatten_to_numbers():
     method = TopK()
     average_({"w": torch.ones(10_000)}, method)
     flat = json.loads(json.dumps(method.stats().as_dict(layers=True)))
-    assert (flat["steps"], flat["layers/w/ratio"]) == (1, 50)
+    assert (flat["steps"], flat["layers/w/ratio"]) == (1, 40_000 / 508)
     assert method.stats().as_dict().keys() == {key for key in flat if "/" not in key}
 
 

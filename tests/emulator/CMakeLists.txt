@@ -1,4 +1,5 @@
-# gradcomp's CUDA module, from the same sources, for the host.
+# gradcomp's CUDA module, from the same sources, for the host, and the CPU's decoders. Both are
+# sanitized.
 cmake_minimum_required(VERSION 3.24)
 project(emulator LANGUAGES CXX)
 
@@ -22,3 +23,11 @@ target_link_options(kernels PRIVATE ${checks})
 
 pybind11_add_module(_cuda NO_EXTRAS ${root}csrc/cuda_module.cpp)
 target_link_libraries(_cuda PRIVATE settings kernels)
+
+set(decoders bit_list entropy flatten indices lowrank scatter_mean unpack_mean)
+list(TRANSFORM decoders REPLACE .+ ${root}csrc/cpu/\\0.cpp)
+set_source_files_properties(${decoders} PROPERTIES COMPILE_OPTIONS "${checks};-Og;-g1;-march=native")
+pybind11_add_module(_sanitized NO_EXTRAS sanitized.cpp ${decoders})
+target_compile_definitions(_sanitized PRIVATE GRADCOMP_ISA=sanitized)
+target_link_libraries(_sanitized PRIVATE settings)
+target_link_options(_sanitized PRIVATE ${checks})
