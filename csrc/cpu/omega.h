@@ -114,12 +114,14 @@ struct Omega {
     for (int64_t begin = 0; begin < segment.size; begin += kTile) {
       const int size = static_cast<int>(smaller<int64_t>(kTile, segment.size - begin));
       alignas(kVectorBytes) int32_t codes[kTile] = {};
-      while (position < begin + size) {
+      uint64_t held = 0;  // lasts for four steps
+      for (unsigned turn = 0; position < begin + size; ++turn) {
         codes[position & (kTile - 1)] = level;
-        const OmegaTables::Step step = kTables.steps[message.peek() & low_bits(kTables.kPeeked)];
+        if (turn % 4 == 0) held = message.peek();
+        const OmegaTables::Step step = kTables.steps[held & low_bits(kTables.kPeeked)];
         if (__builtin_expect(step.length && position + step.gap < segment.size, 1)) {
           message.skip(step.length);
-          position += step.gap, level = step.level;
+          held >>= step.length, position += step.gap, level = step.level;
         } else {
           const int64_t gap = take_number(message);
           if (gap == 0) return false;
@@ -128,6 +130,7 @@ struct Omega {
           const int64_t magnitude = take_number(message);
           if (magnitude == 0 || magnitude > top) return false;
           level = static_cast<int>(negative ? -magnitude : magnitude);
+          held = message.peek();
         }
         is_sound &= unsigned(level + top) <= unsigned(2 * top);
       }

@@ -26,6 +26,7 @@ struct Base3 {
 
 struct ZeroRuns {
   static constexpr Base3 kBase3{};
+  static constexpr int kGroupsAtOnce = 5;
 
   static GRADCOMP_INLINE void shorten(const Segment& segment, int, const uint32_t* part,
                                       BitWriter& message) {
@@ -34,14 +35,24 @@ struct ZeroRuns {
     // A group is written at once, unless it is zero; the run then waits for whatever ends it.
     int run = 0;
     const auto run_byte = [&] { return run == 1 ? Base3::kZeros : Base3::kRunFrom + run; };
-    for (int64_t left = divide_up(32 * words, Base3::kBits); left > 0; --left) {
-      const uint64_t byte = kBase3.byte_of[codes.take(Base3::kBits)];
-      const bool is_zero = byte == Base3::kZeros;
-      run += is_zero;
-      const int flushed = 8 * ((run > 0) & (!is_zero | (run == Base3::kLongestRun)));
-      const int count = flushed + 8 * !is_zero;
-      message.put((byte << flushed | (run_byte() & low_bits(flushed))) & low_bits(count), count);
-      run &= -(count == 0);
+    for (int64_t left = divide_up(32 * words, Base3::kBits); left > 0; left -= kGroupsAtOnce) {
+      const int groups = static_cast<int>(smaller<int64_t>(left, kGroupsAtOnce));
+      uint64_t held = codes.take(groups * Base3::kBits);
+      if (held == 0) {
+        const bool is_full = (run += groups) >= Base3::kLongestRun;
+        message.put(255 * is_full, 8 * is_full);
+        run -= Base3::kLongestRun * is_full;
+        continue;
+      }
+      for (int i = 0; i < groups; ++i, held >>= Base3::kBits) {
+        const uint64_t byte = kBase3.byte_of[held & low_bits(Base3::kBits)];
+        const bool is_zero = byte == Base3::kZeros;
+        run += is_zero;
+        const int flushed = 8 * ((run > 0) & (!is_zero | (run == Base3::kLongestRun)));
+        const int count = flushed + 8 * !is_zero;
+        message.put((byte << flushed | (run_byte() & low_bits(flushed))) & low_bits(count), count);
+        run &= -(count == 0);
+      }
     }
     if (run) message.put(run_byte(), 8);
     message.put_words(part + words, part + segment.words);
