@@ -1,4 +1,4 @@
-"""All methods in one table and one plot, and the papers' claims, from benchmarks/accuracy.py's runs.
+"""All methods in one table and one plot, and the papers' claims, from benchmarks.accuracy's runs.
 
 python -m benchmarks.catalogue [--plots FOLDER]
 

@@ -53,7 +53,7 @@ DEFAULTS = {
     # Its own warm-up is longer than the run.
     "GradiVeQ": Recipe(partial(gradcomp.GradiVeQ, warmup_steps=200)),
     "DoubleSqueeze(TernGrad)": Recipe(lambda: gradcomp.DoubleSqueeze(gradcomp.TernGrad())),
-    "EntireModel(TopK)": Recipe(lambda: gradcomp.EntireModel(gradcomp.TopK())),
+    "EntireModel(TopK), 0.1%": Recipe(lambda: gradcomp.EntireModel(gradcomp.TopK(0.001))),
 }
 # Top-k of each rank's momentum, which is Est-K without its prediction.
 _UNPREDICTED = partial(gradcomp.DGC, masking=False, warmup_steps=0)
@@ -62,7 +62,6 @@ COMPARED = {
     # On 8 ranks ScaledSign is sharded, which makes it DoubleSqueeze with the paper's codec.
     "ScaledSign, no compensation": Recipe(Uncompensated),
     "TopK, 0.1% of every tensor": Recipe(partial(gradcomp.TopK, 0.001, min_numel=0)),
-    "EntireModel(TopK), 0.1%": Recipe(lambda: gradcomp.EntireModel(gradcomp.TopK(0.001))),
     "Dense, momentum 0.99": slowly(gradcomp.Dense, takes_momentum=False),
     "QDiff, momentum 0.99": slowly(gradcomp.QDiff),
     "EstK, 1%, momentum 0.99": slowly(gradcomp.EstK),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -140,6 +140,8 @@ class Context:
     # The wrapped optimizer's rule for each tensor, or None if there is no optimizer.
     optimizer_momentum: Callable[[], Sequence[Momentum] | None]
     gain: float = 1.0  # multiplies the gradients as they are read
+    # The names that have no gradient on any rank, for a method that does not overlap backward.
+    unused: Set[str] = frozenset()
     # Set for the tensors whose results have momentum in them, so that the optimizer adds none.
     applied_momentum: Sequence[Momentum | None] = ()
     voted: bool = False  # set if the results are not means, so that no gradient may be added

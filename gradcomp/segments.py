@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,6 +130,9 @@ class Layout:
         result: Derived = self._derived[key]
         return result
 
+    def retyped(self, dtype: torch.dtype, adjoining: bool = False) -> Layout:
+        return self.derived(_retyped, dtype, adjoining)
+
     def __len__(self) -> int:
         return len(self.slots)
 
@@ -147,6 +150,10 @@ class Layout:
         if flat.numel() != self.numel or not flat.is_contiguous() or flat.device != self.device:
             raise MisfitError("a flat buffer must match its layout")
         return Parts(self, [flat], [0] * len(self), [0, *itertools.accumulate(self.sizes[:-1])])
+
+
+def _retyped(layout: Layout, dtype: torch.dtype, adjoining: bool) -> Layout:
+    return Layout([replace(slot, dtype=dtype) for slot in layout.slots], adjoining)
 
 
 class MisfitError(ValueError):

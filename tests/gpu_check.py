@@ -105,7 +105,7 @@ class Check:
     def tests(self):
         for file in PARITY:
             yield f"parity, {file}", self.pytest(file), {}
-        yield "promises", self.pytest("tests/test_promises.py", "not -5]"), {}
+        yield "promises", self.pytest("tests/test_promises.py", "not -3]"), {}
         yield "streams, sizes and the CPU's results", self.pytest("tests/on_device.py"), {}
 
     def sanitizers(self):

@@ -152,7 +152,7 @@ def test_gradiveq_projects_the_mean_onto_what_it_has_sampled(form):
     run_in_threads(2, work)
 
 
-@pytest.mark.parametrize("cause", ["zeros", "a restart"])
+@pytest.mark.parametrize("cause", ["zeros", "a restart", "other settings"])
 def test_gradiveq_sends_a_tensor_with_no_basis_whole(cause):
     method, (gradient,) = GradiVeQ(4, 4, warmup_steps=0), noise([(32, 32, 3, 3)])
     for step in range(4):
@@ -161,6 +161,11 @@ def test_gradiveq_sends_a_tensor_with_no_basis_whole(cause):
             (saved,) = gradcomp.checkpoint.parse("GradiVeQ", method.state_dict())
             saved.local.clear()
             method.load_state_dict(gradcomp.checkpoint.dump("GradiVeQ", [saved]))
+    if cause == "other settings":
+        for _ in range(2):
+            averaged(gradient, method)
+        saved, method = method.state_dict(), GradiVeQ(5, 9, warmup_steps=0)
+        method.load_state_dict(saved)
     for _ in range(4):
         assert_same(averaged(gradient, method), gradient)
 
@@ -179,7 +184,8 @@ def test_gradiveq_sends_a_tensor_with_no_basis_whole(cause):
         ("TopK", {"values": "fp16"}),
         ("TopK", {"values": gradcomp.SignSGD()}),
         ("DGC", {"values": gradcomp.TopK()}),
-        ("EstK", {"values": QSGD(elias=True)}),
+        ("DGC", {"values": QSGD(elias=True)}),
+        ("EstK", {"values": QSGD(2)}),
     ],
 )
 def test_a_wrong_argument_is_named(name, arguments):

@@ -84,7 +84,7 @@ def test_entire_model_equals_the_inner_method_on_one_vector(name, size):
                 saved, whole = whole.state_dict(), EntireModel(build(name))
                 whole.load_state_dict(through_a_file(saved))
             tensors = noise(SHAPES, transport.rank, step)
-            vector = {"all from 2": torch.cat([tensor.flatten() for tensor in tensors[::-1]])}
+            vector = {"2": torch.cat([tensor.flatten() for tensor in tensors[::-1]])}
             average_(tensors, whole, transport)
             average_(vector, plain, transport)
             assert_same([torch.cat([each.flatten() for each in tensors[::-1]])], [*vector.values()])
@@ -122,28 +122,66 @@ def test_both_ways_compresses_the_mean_again_alike_on_all_ranks(make):
         torch.testing.assert_close(applied[0] + sum(held[0]) / 3, sum(given) / 3)
 
 
-@pytest.mark.parametrize("exchange", ["allgather", "sharded"])
-def test_entire_model_leaks_nothing_of_a_parameter_that_is_sometimes_unused(exchange):
-    def work(transport):
-        model = Dots(torch.zeros(5000) for _ in range(2))
-        method, given = EntireModel(TopK(0.1, exchange=exchange)), torch.zeros(2, 5000)
-        optimizer = gradcomp.DistributedOptimizer(
-            SGD(model.parameters(), lr=1),
-            compression=method,
-            transport=transport,
-            named_parameters=model.named_parameters(),
-        )
-        for step in range(8):
-            used = noise([(5000,)] * (2 - step % 2), transport.rank, step)
-            given[: len(used)] += torch.stack(used)
-            optimizer.zero_grad()
-            model(used).backward()
-            optimizer.step()
-        held = [local_state(method)[name] for name in "01"]
-        held = [each["residual"] / 3 + each.get("shard residual", 0) for each in held]
-        return (torch.stack(list(model)).detach() + given) / 3 - torch.stack(held)
+def wrapped(model, method, transport=None, **settings):
+    return gradcomp.DistributedOptimizer(
+        SGD(model.parameters(), lr=1, **settings),
+        compression=method,
+        transport=transport,
+        named_parameters=model.named_parameters(),
+    )
 
-    torch.testing.assert_close(sum(run_in_threads(3, work)), torch.zeros(2, 5000))
+
+def take_step(model, optimizer, gradients):
+    optimizer.zero_grad()
+    model(gradients).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("exchange", ["allgather", "sharded"])
+def test_entire_model_sends_all_of_parameters_that_are_unfrozen_or_sometimes_unused(exchange):
+    def work(transport):
+        model, given = Dots(torch.zeros(5000) for _ in range(2)), torch.zeros(2, 5000)
+        model[1].requires_grad_(False)
+        optimizer = wrapped(model, EntireModel(TopK(0.1, exchange=exchange)), transport)
+        for step in range(8):
+            model[1].requires_grad_(step >= 3)
+            used = noise([(5000,)] * (1 + (step in (3, 5, 6))), transport.rank, step)
+            given[: len(used)] += torch.stack(used)
+            take_step(model, optimizer, used)
+        for _ in range(40):
+            take_step(model, optimizer, torch.zeros(2, 5000))
+        return torch.stack(list(model)).detach() + given
+
+    torch.testing.assert_close(sum(run_in_threads(3, work)) / 3, torch.zeros(2, 5000))
+
+
+@pytest.mark.parametrize("name", ["DGC", "ThreeLC", "QDiff", "EstK"])
+def test_an_unused_parameter_does_not_starve_the_entire_model(name):
+    model = Dots(torch.zeros(9000) for _ in range(2))
+    optimizer = wrapped(model, EntireModel(build(name)), momentum=0.9)
+    for step in range(10):
+        small, large = noise([(9000,)] * 2, step)
+        take_step(model, optimizer, [small, 1000 * large] if step < 9 else [small])
+    assert model[0].grad.any() and model[0].grad.abs().max() < 100
+
+
+def test_entire_model_takes_its_dampening_from_the_parameters_in_use():
+    model, plain = (Dots(torch.zeros(9000) for _ in range(2)) for _ in range(2))
+    method = EntireModel(DGC(1.0, masking=False, warmup_steps=0))
+    optimizer = wrapped(model, method, momentum=0.9, dampening=0.1)
+    alone = SGD(plain.parameters(), lr=1, momentum=0.9, dampening=0.1)
+    for step in range(3):
+        take_step(model, optimizer, noise([(9000,)], step))
+        take_step(plain, alone, noise([(9000,)], step))
+    torch.testing.assert_close(list(model), list(plain))
+
+
+def test_double_squeeze_goes_dense_where_the_pieces_factors_would_be_larger():
+    def work(transport):
+        (gradient,) = noise([(10, 4096)])
+        assert payload_of_a_step(DoubleSqueeze(gradcomp.Atomo()), [gradient], transport) == 163_841
+
+    run_in_threads(5, work)
 
 
 def test_entire_model_names_two_momenta_and_a_model_that_is_too_large():

@@ -59,6 +59,7 @@ def awkward(shape, dtype):
     values = torch.randn(shape) * torch.randn(shape).exp() * (torch.rand(shape) > 0.1)
     if len(shape) > 1:
         values[torch.rand(shape[0]) < 0.3] = 0
+        values[torch.rand(shape[0]) < 0.1] /= 50
     return values.to(dtype)
 
 

@@ -1,11 +1,13 @@
 """Q-diff and Est-K, against plain statements of their rules."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.optim import SGD
 
 import gradcomp
-from gradcomp import DGC, EstK, QDiff
+from gradcomp import DGC, EstK, QDiff, checkpoint
 from gradcomp.transports import run_in_threads
 from tests.scenarios.models import Dots
 from tests.scenarios.world import averaged, local_state, noise
@@ -32,6 +34,25 @@ def test_qdiff_equals_plain_quantization_of_each_ranks_momentum(bits):
         deviations = momenta.square().mean(1, keepdim=True).sqrt()
         nearest = levels[((momenta / deviations).unsqueeze(2) - levels).abs().argmin(2)]
         torch.testing.assert_close(result, (nearest * deviations).mean(0))
+
+
+def test_qdiff_stops_moving_a_row_soon_after_its_last_gradient():
+    method = QDiff(momentum=0.9)
+    for step in range(50):
+        (gradient,) = noise([(200, 64)], step)
+        gradient[0] *= step == 0
+        moved = averaged(gradient, method).any(1)
+        assert moved[1:].all() and (moved[0] == (step < 10) or 10 <= step < 35)
+
+
+def test_estk_does_not_take_an_old_entry_for_a_new_one():
+    method, gradient = EstK(0.01, momentum=0.9), torch.zeros(9000)
+    averaged(gradient, method)
+    (saved,) = checkpoint.parse("EstK", method.state_dict())
+    saved.local["0"]["age"].fill_(17_408)
+    method.load_state_dict(checkpoint.dump("EstK", [dataclasses.replace(saved, steps=2**15)]))
+    averaged(gradient, method)
+    assert local_state(method, "age")["0"].max() == 2**14
 
 
 def bits_and_error(method, steps, measured):

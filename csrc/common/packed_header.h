@@ -52,8 +52,11 @@ struct Header {
     return kSigns && !has_row_means() ? divide_up(segment.rows, 32) : 0;
   }
 
-  // Takes a row's means, and says whether its bit among the live rows is to be set.
-  GRADCOMP_INLINE bool note_row(int64_t row, const Sums& sums) const {
+  // Takes a row's means, and says whether its bit among the live rows is to be set. With no
+  // residual to correct it, a Gaussian level would move a row for ever after its last gradient. So
+  // a row is not live there if its RMS is under 1/32 of the tensor's.
+  GRADCOMP_INLINE bool note_row(int64_t row, const Sums& sums, double all_squares) const {
+    if (Kind == Rule::gaussian && sums.squares * 1024 * segment.rows < all_squares) return false;
     if (has_row_means()) set_means(row, sums, segment.row);
     return live_words() && sums.magnitudes + sums.squares + sums.positive - sums.negative != 0;
   }

@@ -2,7 +2,7 @@
 // increase strictly.
 #pragma once
 
-#include "common/arithmetic.h"
+#include "common/rounding.h"
 #include "common/segment.h"
 
 namespace gradcomp {
@@ -26,6 +26,12 @@ GRADCOMP_INLINE Entry take_entry(const Segment& segment, int64_t position, Real 
   static_cast<Real*>(segment.new_residual)[position] = value - entry.value;
   if (masking && segment.new_momentum) static_cast<Real*>(segment.new_momentum)[position] = 0;
   return entry;
+}
+
+// What has all but decayed away counts as zero, since some processors are slow with subnormals.
+template <class Value, class Real>
+GRADCOMP_INLINE Value scaled_base(Value base, Real gain) {
+  return (larger(base, -base) < kLeastScale<Real> ? Value{} : base) * gain;
 }
 
 // An index that is out of range is passed over.

@@ -30,9 +30,9 @@ void write_header(const Coder& coder, const Sums* rows) {
   std::memset(flags, 0, coder.live_words() * sizeof(uint32_t));
   Sums total{};
   int64_t live = 0;
+  for (int64_t row = 0; rows && row < coder.segment.rows; ++row) merge(total, rows[row]);
   for (int64_t row = 0; rows && row < coder.segment.rows; ++row) {
-    merge(total, rows[row]);
-    if (coder.note_row(row, rows[row])) flags[row / 32] |= 1u << row % 32, ++live;
+    if (coder.note_row(row, rows[row], total.squares)) flags[row / 32] |= 1u << row % 32, ++live;
   }
   coder.note_total(total, live);
 }

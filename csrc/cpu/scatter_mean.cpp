@@ -48,7 +48,8 @@ void scatter_chunk(const Bucket& bucket, const Segment& segment, Chunk chunk, vo
     }
     for_vectors<kLanes<Real>>(0, end - begin, [&](int64_t at, int count) {
       const Vec<Real> sum = load(tile + at, count);
-      output.write(begin + at, base ? sum + load(base + begin + at, count) * gain : sum, count);
+      output.write(begin + at, base ? sum + scaled_base(load(base + begin + at, count), gain) : sum,
+                   count);
       store(tile + at, Vec<Real>{});
     });
   }

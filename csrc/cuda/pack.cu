@@ -73,6 +73,12 @@ __global__ void __launch_bounds__(kHeaderThreads) write_headers(Job job) {
     const Sums* const sums = job.sums + job.stretches.firsts[blockIdx.x];
     const int in_row = Stretches(segment).in_row, threads = lanes_for(in_row / 4, kHeaderThreads);
     const int member = threadIdx.x & (threads - 1);
+    double squares = 0;
+    if constexpr (Kind == Rule::gaussian) {
+      for (int64_t i = threadIdx.x; i < segment.rows * in_row; i += kHeaderThreads)
+        squares += sums[i].squares;
+      squares = across_threads(squares, kHeaderThreads, Add{});
+    }
     for (int64_t first = 0; first < segment.rows; first += kHeaderThreads / threads) {
       const int64_t row = first + threadIdx.x / threads;
       Sums of_row{};
@@ -81,7 +87,7 @@ __global__ void __launch_bounds__(kHeaderThreads) write_headers(Job job) {
       of_row = across_threads(of_row, threads, Merge{});
       if (member || row >= segment.rows) continue;
       merge(total, of_row);
-      if (header.note_row(row, of_row)) atomicOr(flags + row / 32, 1u << row % 32), ++live;
+      if (header.note_row(row, of_row, squares)) atomicOr(flags + row / 32, 1u << row % 32), ++live;
     }
     total = across_threads(total, kHeaderThreads, Merge{});
     if (header.live_words()) live = across_threads(live, kHeaderThreads, Add{});

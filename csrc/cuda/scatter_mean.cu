@@ -84,7 +84,8 @@ __global__ void scatter_chunks(Scattering job, Real divisor) {
   Patch<Real> total = load(sums, mine);
   if (segment.residual) {
     const Patch<Real> base = load(static_cast<const Real*>(segment.residual), place);
-    for_patch([&](int i) { total.at[i] += base.at[i] * static_cast<Real>(segment.gain); });
+    for_patch(
+        [&](int i) { total.at[i] += scaled_base(base.at[i], static_cast<Real>(segment.gain)); });
   }
   write(job.bucket.dtype, segment.gradient, place, total, job.status);
 }

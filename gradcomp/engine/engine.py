@@ -169,7 +169,7 @@ class Engine:
             self._claims = False
         known = self._loaded.shapes if self._loaded else self._shapes
         for name in self._loaded.local if self._loaded else self._store.pieces():
-            if name in known and shapes.get(name, known[name]) != known[name]:
+            if shapes.get(name, known[name]) != known[name]:
                 raise ValueError(
                     f"{name!r} has shape {shapes[name]}, but its state has {known[name]}; "
                     "use a new method for other tensors"

@@ -1,5 +1,6 @@
 """Performs the rounds that one exchange asks for."""
 
+import contextlib
 import time
 from collections.abc import Generator
 from typing import Generic, TypeVar
@@ -74,7 +75,7 @@ class Flight(Generic[Result]):
     def _resume(self, answer: Tensor | None) -> None:
         start = time.perf_counter()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._without_autocast():
                 request = next(self._exchange) if answer is None else self._exchange.send(answer)
         except StopIteration as end:
             self._result: Result = end.value
@@ -84,6 +85,12 @@ class Flight(Generic[Result]):
         self._handle, self.followed = self._issue(request), request.followed
         if self._layout is not None:
             self._meter.charge(self._layout, request.standing_for or request)
+
+    def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
+        kind = self._layout and self._layout.device.type
+        if kind and torch.is_autocast_enabled(kind):
+            return torch.autocast(kind, enabled=False)
+        return contextlib.nullcontext()
 
     def _issue(self, request: Round) -> Handle:
         transport, tag = self._transport, f"{self._tag}.{self._issued}"

@@ -92,5 +92,8 @@ class Intake:
                 outcome.replaced[slot.name] = result
             elif census.sparse >> position & 1:
                 outcome.replaced[slot.name] = result.to_sparse(min(1, result.dim()))
-            else:
-                outcome.unused.add(slot.name)
+        outcome.unused = self.unused(census)
+
+    def unused(self, census: Census) -> set[str]:
+        held = census.dense | census.sparse
+        return {slot.name for position, slot, *_ in self._stand_ins if not held >> position & 1}

@@ -25,7 +25,7 @@ class Plan:
 
     def __init__(self, method: Method, agreed: Agreement, gradual: bool) -> None:
         self.channel = f"gradcomp.{agreed.channel}"  # keeps these collectives apart from any others
-        self.nodes = agreed.nodes
+        self.nodes, self.overlaps = agreed.nodes, method.overlaps
         self.buckets = _fuse(method, agreed.slots[::-1], gradual)
         self.scratch = Scratch()
         self.bucket_of = {

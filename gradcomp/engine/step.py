@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcomp.engine.flight import Flight, ring_bytes
-from gradcomp.engine.intake import Intake
+from gradcomp.engine.intake import Census, Intake
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import Bucket, Plan
 from gradcomp.engine.source import Outcome, Source
@@ -53,7 +53,7 @@ class Step:
             self._awaited = [set(bucket.layout.names) - frozen for bucket in self._plan.buckets]
         if name in self._plan.bucket_of:
             self._awaited[self._plan.bucket_of[name]].discard(name)
-        if self._method.overlaps:
+        if self._plan.overlaps:
             next(self._schedule, None)
 
     def finish(self, stale: bool) -> Outcome | None:
@@ -61,11 +61,11 @@ class Step:
         if self._awaited is not None:
             self._streams.join()
         self._awaited = None
-        for _ in self._schedule:
-            pass
-        tag = f"{self._plan.channel}.census"
-        census = Flight(self._intake.census(stale), self._transport, tag, self._meter).complete()
-        self._meter.totals.payload_bytes += census.nbytes
+        census = None if self._plan.overlaps else self._prepare(stale)
+        if census is None or not census.stale:
+            for _ in self._schedule:
+                pass
+        census = census or self._take_census(stale)
         if census.stale:
             for flight in self._flights:
                 flight.abandon()
@@ -90,18 +90,32 @@ class Step:
                     outcome.momentum[name] = rule
         return outcome
 
+    def _prepare(self, stale: bool) -> Census:
+        """For a method that waits for the whole gradient, and so can be told what is unused."""
+        self._contexts = [self._context(bucket) for bucket in self._plan.buckets]
+        census = self._take_census(stale)
+        if not census.stale:
+            unused = self._intake.unused(census)
+            for context in self._contexts:
+                context.unused = unused
+            self._method.prepare(self._contexts)
+        return census
+
+    def _take_census(self, stale: bool) -> Census:
+        tag = f"{self._plan.channel}.census"
+        census = Flight(self._intake.census(stale), self._transport, tag, self._meter).complete()
+        self._meter.totals.payload_bytes += census.nbytes
+        return census
+
     def _issue_in_order(self) -> Iterator[None]:
         """Yields wherever it would have to wait, for as long as backward is running."""
-        if not self._method.overlaps:
-            self._contexts = [self._context(bucket) for bucket in self._plan.buckets]
-            self._method.prepare(self._contexts)
         for number, bucket in enumerate(self._plan.buckets):
             while self._awaited and self._awaited[number]:
                 # Polling is also what moves some transports along.
                 if self._flights:
                     self._flights[-1].answered()
                 yield
-            if self._method.overlaps:
+            if self._plan.overlaps:
                 self._contexts.append(self._context(bucket))
             earlier = [flight for flight in self._flights if flight.followed]
             exchange, tag = bucket.route(self._contexts[number]), f"{self._plan.channel}.{number}"

@@ -16,6 +16,7 @@ from gradcomp.methods.allreduce import allreduce_waiting
 from gradcomp.methods.coded import Coded, CodedOptions
 from gradcomp.methods.coder import Coder
 from gradcomp.methods.exchanges import gathering_pays
+from gradcomp.methods.shards import Shards
 from gradcomp.ops import lowrank
 from gradcomp.ops.reference.common import accumulate, random_key
 from gradcomp.protocol import Context, Exchange, Route
@@ -52,8 +53,12 @@ class Atomo(Coded):
 
     def exchange(self, context: Context) -> Exchange:
         layout = context.gradients.layout
-        share = sum(_lengths(layout, self.rank)) / layout.nbytes
-        if self._exchange_choice or gathering_pays(context, share):
+        if self.is_sharded(context):
+            pieces = layout.derived(Shards, context.size, context.rank).layout
+            pays = sum(_lengths(pieces, self.rank)) < layout.nbytes
+        else:
+            pays = gathering_pays(context, sum(_lengths(layout, self.rank)) / layout.nbytes)
+        if pays:
             return super().exchange(context)
         return allreduce_waiting(context, *self.feedback(context))
 

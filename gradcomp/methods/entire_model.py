@@ -16,8 +16,9 @@ from gradcomp.methods.base import Method, Options
 from gradcomp.methods.coded import Coded
 from gradcomp.methods.exchanges import call_key, encode
 from gradcomp.methods.nesting import Wrapper, answer_rounds
+from gradcomp.methods.vector import Vector
 from gradcomp.protocol import Context, Exchange, Momentum, Round, Rounds, Route
-from gradcomp.segments import MAX_NUMEL, Layout, Parts, Slot, State
+from gradcomp.segments import MAX_NUMEL, Slot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,16 +56,26 @@ class EntireModel(Wrapper):
     def is_inseparable(self, slot: Slot) -> bool:
         return slot.numel >= max(1, self.min_numel)
 
+    @property
+    def overlaps(self) -> bool:
+        return False
+
+    def prepare(self, contexts: Sequence[Context]) -> None:
+        if not self.inner.overlaps:
+            self.inner.prepare(contexts)
+
     def exchange(self, context: Context) -> Exchange:
         layout = context.gradients.layout
-        whole, ones = layout.derived(_as_vector), [1.0] * len(layout)
+        vector, ones = layout.derived(Vector), [1.0] * len(layout)
+        whole = vector.layout
         flat = context.scratch(layout.numel, layout.dtype)
         ops.flatten(context.gradients, ops.Feedback(ones), ones, flat)
         inner = dataclasses.replace(
             context,
             gradients=whole.parts(flat),
-            state=lambda piece, layout=whole, **use: _state(context, piece, layout, **use),
+            state=lambda piece, layout=whole, **use: vector.state(context, piece, layout, **use),
             optimizer_momentum=functools.partial(_one_momentum, context),
+            unused=frozenset(),
         )
         yield from answer_rounds(self.inner.route(whole.slots[0])(inner), _without_shares)
         if self.both_ways:
@@ -88,36 +99,20 @@ class EntireModel(Wrapper):
         coder.decode(payload, 1, mean, 1, [scale], context.status)
 
 
-def _as_vector(layout: Layout) -> Layout:
-    name, shape = f"all from {layout.names[0]}", torch.Size((layout.numel,))
-    return Layout([Slot(name, shape, layout.dtype, layout.device)])
-
-
-def _state(context: Context, piece: str, part: Layout, **use: bool) -> State:
-    """State for a stretch of the vector is kept by tensor, so that it follows their names."""
-    (slot,) = part.slots
-    if len(slot.shape) > 1:
-        return context.state(piece, part, **use)
-    sides = context.state(piece, context.gradients.layout.derived(_adjoining, slot.dtype), **use)
-    vectors = (side.tensors[0].as_strided((side.layout.numel,), (1,)) for side in sides)
-    return State(*(Parts(part, [vector], [0], [slot.start]) for vector in vectors))
-
-
-def _adjoining(layout: Layout, dtype: torch.dtype) -> Layout:
-    return Layout([dataclasses.replace(slot, dtype=dtype) for slot in layout.slots], adjoining=True)
-
-
 def _one_momentum(context: Context) -> Sequence[Momentum] | None:
     if (rules := context.optimizer_momentum()) is None:
         return None
-    names = context.gradients.layout.names
-    for name, rule in zip(names, rules):
-        if rule != rules[0]:
+    pairs = list(zip(context.gradients.layout.names, rules))
+    (first, common), *others = [pair for pair in pairs if pair[0] not in context.unused] or pairs[
+        :1
+    ]
+    for name, rule in others:
+        if rule != common:
             raise ValueError(
-                f"EntireModel needs one momentum for all tensors, but SGD has {rules[0]} for "
-                f"{names[0]!r} and {rule} for {name!r}"
+                f"EntireModel needs one momentum for all tensors, but SGD has {common} for "
+                f"{first!r} and {rule} for {name!r}"
             )
-    return rules[:1]
+    return [common]
 
 
 def _without_shares(request: Round) -> Rounds:

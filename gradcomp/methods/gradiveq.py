@@ -120,7 +120,8 @@ def _of_state(layout: Layout, samples: int) -> tuple[Layout, Layout]:
     for slot in layout.slots:
         shape = torch.Size((samples, slot.numel // slot.shape[2]))
         rows.append(Slot(slot.name, shape, layout.state_dtype, slot.device))
-        counts.append(Slot(slot.name, torch.Size((2,)), torch.int32, slot.device))
+        # Longer than it need be, so that a checkpoint with other samples loses both pieces.
+        counts.append(Slot(slot.name, shape[:1], torch.int32, slot.device))
     return Layout(rows), Layout(counts)
 
 

@@ -25,7 +25,12 @@ class Sparsifier(Coded):
         self, density: float, values: Coded | None, **options: Unpack[CodedOptions]
     ) -> None:
         self.density = arguments.density(density)
-        self.values = checked_values(values)
+        if not (values is None or (isinstance(values, Coded) and values.rounds_values)):
+            raise TypeError(
+                "values must be None, or a quantizer with magnitudes and a fixed size, such as "
+                f"gradcomp.FP16() or gradcomp.QSGD(), not {values!r}"
+            )
+        self.values = values
         super().__init__(**options)
 
     def coder(self, layout: Layout) -> Entries:
@@ -60,12 +65,3 @@ class Sparsifier(Coded):
         flat = context.scratch(layout.numel, layout.dtype)
         coder.decode(payload, 1, layout.parts(flat), early_divisor(context), scale, context.status)
         return allreduce_flat(context, flat)
-
-
-def checked_values(values: object) -> Coded | None:
-    if values is None or (isinstance(values, Coded) and values.rounds_values):
-        return values
-    raise TypeError(
-        "values must be None, or a quantizer with magnitudes and a fixed size, such as "
-        f"gradcomp.FP16() or gradcomp.QSGD(), not {values!r}"
-    )

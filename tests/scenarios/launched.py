@@ -34,6 +34,16 @@ AMONG_MANY = [
     promises.ranks_that_differ_all_raise,
     training.a_parameter_that_no_rank_uses_stays_put,
 ]
+# These start many engines, or have 1,000 tensors.
+SLOW = [
+    promises.collectives_follow_buckets_not_tensors,
+    promises.a_checkpoint_of_rank_0_or_another_world_keeps_only_the_step_count,
+    promises.a_checkpoint_from_before_the_first_step_starts_again,
+    promises.a_checkpoint_of_another_model_raises_on_every_rank,
+    promises.checkpoints_from_different_steps_raise_on_every_rank,
+    promises.ranks_that_differ_all_raise,
+    promises.autocast_does_not_reach_the_codec,
+]
 
 
 def for_methods(functions, names, prefix=""):
@@ -54,7 +64,7 @@ def scenarios(way, suite):
     """By label: a function of a world, and its other arguments.
 
     all: every scenario, with every method.
-    usual: the same, but training loops with only one method of each kind.
+    usual: the same, but training loops and the slow promises with one method of each kind.
     many: what the number of ranks bears on.
     own: what only this way in has.
     """
@@ -72,9 +82,8 @@ def scenarios(way, suite):
     names = METHODS if suite.startswith("all") else OF_EACH_KIND
     if suite.endswith("resumed"):
         return for_methods([training.resume_in_the_middle_of_warm_up], names)
-    slow = promises.collectives_follow_buckets_not_tensors  # its model has 1,000 tensors
-    found = plain(COLLECTIVES) | for_methods([slow], names)
-    found |= for_methods([each for each in PROMISES if each is not slow], METHODS)
+    found = plain(COLLECTIVES) | for_methods(SLOW, names)
+    found |= for_methods([each for each in PROMISES if each not in SLOW], METHODS)
     found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
     for registry in way_in(way).REGISTRIES:
         found |= for_methods(registry.for_every_method, names) | plain(registry)

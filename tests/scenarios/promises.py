@@ -230,6 +230,13 @@ def a_float16_mean_does_not_overflow_in_its_sum(world, name):
 
 
 @promise
+def autocast_does_not_reach_the_codec(world, name):
+    expected = run(world, link(world, build(name)), range(3))
+    with torch.autocast(torch.device(world.device).type):
+        assert_same(run(world, link(world, build(name)), range(3)), expected)
+
+
+@promise
 def memory_layout_does_not_matter(world, name):
     def odd(tensors, rank):
         turned = tensors[0].t().contiguous().t()

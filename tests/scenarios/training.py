@@ -28,7 +28,15 @@ from tests.scenarios.models import (
 )
 from tests.scenarios.registry import BEFORE_THE_STEP, EVERYWHERE
 from tests.scenarios.two_rounds import TwoRounds
-from tests.scenarios.world import World, assert_same, local_state, lossless, noise, through_a_file
+from tests.scenarios.world import (
+    TEMPORAL,
+    World,
+    assert_same,
+    local_state,
+    lossless,
+    noise,
+    through_a_file,
+)
 
 scenario, every_method = EVERYWHERE.scenario, EVERYWHERE.every_method
 
@@ -219,7 +227,8 @@ def clipping_after_synchronize_is_applied(world, name):
             with optimizer.skip_synchronize():
                 optimizer.step()
         moved = torch.cat([(a - b).flatten() for a, b in zip(weights(model), before)]).norm()
-        assert moved.item() == pytest.approx(0.01, rel=1e-3)
+        # A threshold is on a gradient's scale, and momentum 0.9 makes a step ten times that.
+        assert moved.item() == pytest.approx(0.1 if name in TEMPORAL else 0.01, rel=1e-3)
     assert method.stats().gradient_bytes == 3 * sum(p.nbytes for p in model.parameters())
 
 
@@ -471,7 +480,8 @@ def parameters_can_be_unfrozen_or_added_later(world, name):
     def run(model, wrap, ranks):
         model.trunk[0].requires_grad_(False)
         first = [*model.trunk.parameters(), *model.heads[0].parameters()]
-        optimizer = wrap(model, lossless(name), lambda _: momentum_sgd(first))
+        method = lossless(name, **{"momentum": None} if name in TEMPORAL else {})
+        optimizer = wrap(model, method, lambda _: momentum_sgd(first))
         for step in range(7):
             if step == 2:
                 model.trunk[0].requires_grad_(True)

@@ -42,6 +42,7 @@ for name in ("DGC", "OneBit", "Threshold"):
 
 # The exceptions in docs/methods.md.
 VOTING = {"SignSGD", "Signum"}
+TEMPORAL = {"QDiff", "EstK"}
 FORGETFUL = {"TernGrad", "QSGD", "FP16", "BF16", "Dynamic8Bit", "QDiff", *VOTING}
 FORGETFUL |= {"UnbiasedSparse", "Atomo", "GradiVeQ"}
 

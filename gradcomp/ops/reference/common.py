@@ -9,6 +9,7 @@ from gradcomp.ops.feedback import Feedback
 from gradcomp.protocol import NON_FINITE
 from gradcomp.segments import Segments
 
+LEAST_SCALE = {torch.float32: 2.0**-110, torch.float64: 2.0**-1000}
 _WORD, _LONG = 2**32 - 1, 2**64 - 1
 
 

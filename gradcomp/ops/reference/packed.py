@@ -8,10 +8,9 @@ from torch import Tensor
 from gradcomp.ops.feedback import Feedback
 from gradcomp.ops.packing import TILE, Packing
 from gradcomp.ops.reference import bits, codebooks
-from gradcomp.ops.reference.common import accumulate, divide, draw, random_key, write
+from gradcomp.ops.reference.common import LEAST_SCALE, accumulate, divide, draw, random_key, write
 from gradcomp.segments import Segments
 
-_LEAST_SCALE = {torch.float32: 2.0**-110, torch.float64: 2.0**-1000}
 _BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
 
 
@@ -71,7 +70,7 @@ def _levels(values: Tensor, packing: Packing, key: int | None) -> tuple[Tensor, 
         largest = limit.where((limit > 0) & (limit < largest), largest) * packing.stretch
     else:
         largest = _tiles(values).abs().amax(1)
-    scales = largest.clamp(min=_LEAST_SCALE[values.dtype]).where(largest != 0, 0)
+    scales = largest.clamp(min=LEAST_SCALE[values.dtype]).where(largest != 0, 0)
     scales = _nan_unless_finite(largest, scales).to(values.dtype)
     top = _top(packing)
     factors = _spread((scales.new_full((), top) / scales).where(scales > 0, 0), values, packing)
@@ -84,6 +83,9 @@ def _levels(values: Tensor, packing: Packing, key: int | None) -> tuple[Tensor, 
 
 def _sign_header(rows: Tensor, packing: Packing) -> Tensor:
     live = (rows != 0).any(1)
+    if packing.rule == "gaussian":
+        squares = rows.double().square().sum(1)
+        live &= ~(squares * 1024 * len(rows) < squares.sum())
     by_row = packing.has_row_means(rows.shape[1])
     groups = rows.double() if by_row else rows.double().view(1, -1)
     count = rows.shape[1] * (torch.ones_like(live) if by_row else live).sum() // len(groups)
@@ -110,7 +112,7 @@ def _halves(values: Tensor, scaled: bool) -> tuple[Tensor, Tensor]:
     if scaled:
         magnitudes = _tiles(values).abs().double()
         largest, least = magnitudes.amax(1), magnitudes.where(magnitudes != 0, torch.inf).amin(1)
-        power = (largest / largest.frexp().mantissa * 2.0**-15).clamp(_LEAST_SCALE[values.dtype])
+        power = (largest / largest.frexp().mantissa * 2.0**-15).clamp(LEAST_SCALE[values.dtype])
         wide = -power if values.dtype is torch.float64 else -1.0
         power = power.where(least >= power * 2.0**-17, wide).where(largest != 0, 1)
         scales = _nan_unless_finite(largest, power).to(values.dtype)

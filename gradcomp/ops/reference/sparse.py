@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradcomp.ops.feedback import Feedback
-from gradcomp.ops.reference.common import accumulate, divide, draw, random_key, write
+from gradcomp.ops.reference.common import LEAST_SCALE, accumulate, divide, draw, random_key, write
 from gradcomp.protocol import DAMAGED
 from gradcomp.segments import Segments
 
@@ -82,7 +82,9 @@ def scatter_mean(
         total = torch.zeros_like(tensor, dtype=output.layout.state_dtype)
         for indices, values in entries:
             total[indices[i].long()] += divide(values[i].to(total.dtype), divisor) * scale[i]
-        write(tensor, total + bases[i] * base[1][i] if base else total, status)
+        if base:
+            total += bases[i].masked_fill(bases[i].abs() < LEAST_SCALE[total.dtype], 0) * base[1][i]
+        write(tensor, total, status)
 
 
 def _take(
