@@ -1,10 +1,11 @@
-"""State for each parameter, and the growth of the process over 1,000 steps on ResNet-50's shapes.
+"""The growth of the process, for each parameter, over 1,000 steps on ResNet-50's shapes.
 
-python -m benchmarks.memory
+python -m benchmarks.memory [the start of a method's name ...]
 """
 
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -26,14 +27,15 @@ def measure(name: str) -> None:
     for steps in (10, 90, 900):
         bench.run(lambda: gradcomp.average_(bench.gradients, method), warm=0, repeats=steps)
         grown.append(f"{(resident_bytes() - start) / parameters:.2f}")
-    state = method.stats().state_bytes / parameters
-    print(f"| {name} | {state:.2f} | {' | '.join(grown)} |", flush=True)
+    print(f"| {name} | {' | '.join(grown)} |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Bytes a parameter | State | Process, step 10 | Step 100 | Step 1,000 |")
-    print("|---|---|---|---|---|", flush=True)
+    print("| Bytes a parameter | Step 10 | Step 100 | Step 1,000 |")
+    print("|---|---|---|---|", flush=True)
     for name in METHODS:
+        if not name.startswith(tuple(sys.argv[1:]) or ""):
+            continue
         # A process each, or one method would reuse what the last one freed.
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(name,))
         process.start()

@@ -1,10 +1,11 @@
 """Bytes that the busiest rank sends in a step, for 2 to 64 ranks stepped in one process.
 
-python -m benchmarks.traffic
+python -m benchmarks.traffic [the start of a method's name ...]
 
 tests/scenarios/traffic.py checks the same count against the network interface, with 8 real ranks.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -37,5 +38,7 @@ if __name__ == "__main__":
     print("| kB a step | " + " | ".join(f"{size} ranks" for size in RANKS) + " |")
     print("|---" * (len(RANKS) + 1) + "|")
     for name, make in ROWS.items():
+        if not name.startswith(tuple(sys.argv[1:]) or ""):
+            continue
         most = (max(run_in_threads(size, partial(bytes_a_step, make))) for size in RANKS)
         print(f"| {name} | " + " | ".join(f"{each / 1e3:,.0f}" for each in most) + " |", flush=True)

@@ -61,10 +61,11 @@ class Parameters:
 
     def momentum(self, names: Sequence[str]) -> Sequence[Momentum]:
         optimizer, groups = self._optimizer, self._optimizer.param_groups
-        if not self._is_sgd or len(groups) != len(self._listed):  # if so, the step is run again
+        if not self._is_sgd:
             return [Momentum()] * len(names)
+        last = len(groups) - 1  # if a group has been removed, the step is run again
         return [
-            sgd.momentum_of(optimizer, groups[self._group_of[name]], self.by_name[name])
+            sgd.momentum_of(optimizer, groups[min(self._group_of[name], last)], self.by_name[name])
             for name in names
         ]
 
