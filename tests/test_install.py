@@ -12,8 +12,8 @@ import pytest
 from gradcomp.ops import backend
 
 ROOT = Path(__file__).parent.parent
-# A compiler and what it comes with. Neither cmake, ninja nor make is among them.
-COMPILER = ("c++", "as", "ld", "ar", "ranlib", "uname")
+# What a compiler comes with. Neither cmake, ninja nor make is among them.
+BESIDE_THE_COMPILER = ("as", "ld", "ar", "ranlib", "uname")
 
 JOB = """
 import json, sys
@@ -71,8 +71,11 @@ def site(tmp_path_factory):
             (work / "source" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, work / "source" / name)
     (work / "bin").mkdir()
-    for tool in COMPILER:
+    for tool in BESIDE_THE_COMPILER:
         (work / "bin" / tool).symlink_to(shutil.which(tool))
+    # Unoptimised, it builds in a third of the time.
+    (work / "bin/c++").write_text(f'#!/bin/sh\nexec {shutil.which("c++")} "$@" -O0\n')
+    (work / "bin/c++").chmod(0o755)
 
     # With no options, `build` makes the sdist and then builds the wheel from it.
     build = sys.executable, "-m", "build", "--outdir", "dist", "source"
