@@ -29,8 +29,7 @@ CLAIMS = {
     ],
     "Layer-wise or entire": ["TopK, 0.1% of every tensor", "EntireModel(TopK), 0.1%"],
     "At momentum 0.99": [
-        f"{name}, momentum 0.99"
-        for name in ("Dense", "QDiff", "EstK, 1%", "Top-k, 1%", "Top-k, 2%")
+        f"{name}, momentum 0.99" for name in ("Dense", "QDiff", "EstK, 1%", "Top-k, 2%")
     ],
 }
 

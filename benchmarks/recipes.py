@@ -65,7 +65,6 @@ COMPARED = {
     "Dense, momentum 0.99": slowly(gradcomp.Dense, takes_momentum=False),
     "QDiff, momentum 0.99": slowly(gradcomp.QDiff),
     "EstK, 1%, momentum 0.99": slowly(gradcomp.EstK),
-    "Top-k, 1%, momentum 0.99": slowly(partial(_UNPREDICTED, 0.01)),
     "Top-k, 2%, momentum 0.99": slowly(partial(_UNPREDICTED, 0.02)),
 }
 RECIPES = DEFAULTS | COMPARED
