@@ -49,11 +49,10 @@ class Store:
             layout, (old, new) = key[0], self._bound[key]
             for tensor in new.tensors if scaled and rescale != 1 else ():
                 tensor.mul_(rescale)
-            for name, before, after in (
-                zip(layout.names, old.tensors, new.tensors) if unused else ()
-            ):
-                if name in unused:
-                    after.copy_(before)
+            if unused:
+                for name, before, after in zip(layout.names, old.tensors, new.tensors):
+                    if name in unused:
+                        after.copy_(before)
             self._bound[key] = State(new, old)
         self._written.clear()
 

@@ -127,7 +127,7 @@ def _factorise(wide: Tensor, draw: float | None, left: Tensor, right: Tensor) ->
     values *= values > _LEAST_SINGULAR_VALUE * values[0]
 
     # Points a unit apart pick each triple with its own chance, and always `rank` of them.
-    chances = (values > 0).double() if draw is None else chances_for(values, rank)
+    chances = (values > 0).double() if draw is None else _chances(values, rank)
     points = torch.arange(rank, dtype=torch.float64, device=wide.device) + (draw or 0.0)
     picked = torch.searchsorted(chances.cumsum(0), points, right=True)
     weights = torch.cat([chances, chances.new_full((1,), torch.inf)])[picked].reciprocal()
@@ -136,7 +136,7 @@ def _factorise(wide: Tensor, draw: float | None, left: Tensor, right: Tensor) ->
     right.copy_(basis @ matrix * weights.unsqueeze(1) * largest)
 
 
-def chances_for(values: Tensor, budget: int) -> Tensor:
+def _chances(values: Tensor, budget: int) -> Tensor:
     """min(1, value / limit), with the limit at which they sum to `budget`. Values must decrease."""
     tails = torch.cat([values.flip(0).cumsum(0).flip(0), values.new_zeros(1)])[:budget]
     limit = (tails / (budget - torch.arange(len(tails), device=values.device))).min()

@@ -103,9 +103,8 @@ def _one_momentum(context: Context) -> Sequence[Momentum] | None:
     if (rules := context.optimizer_momentum()) is None:
         return None
     pairs = list(zip(context.gradients.layout.names, rules))
-    (first, common), *others = [pair for pair in pairs if pair[0] not in context.unused] or pairs[
-        :1
-    ]
+    used = [(name, rule) for name, rule in pairs if name not in context.unused]
+    (first, common), *others = used or pairs[:1]
     for name, rule in others:
         if rule != common:
             raise ValueError(

@@ -8,7 +8,7 @@ from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_flat, allreduce_waiting, early_divisor
 from gradcomp.methods.coded import Coded, CodedOptions
 from gradcomp.methods.coder import Coder
-from gradcomp.methods.entries import Entries, counts
+from gradcomp.methods.entries import Entries
 from gradcomp.methods.exchanges import encode, gathering_pays, key_for
 from gradcomp.protocol import Context, Exchange
 from gradcomp.segments import Layout
@@ -53,7 +53,7 @@ class Sparsifier(Coded):
 
     def send_entries(self, context: Context, coder: Entries) -> Exchange:
         layout = context.gradients.layout
-        if coder.values is None and counts(layout.sizes, coder.density) == layout.sizes:
+        if coder.values is None and coder.keep(layout) == layout.sizes:
             return allreduce_waiting(context, *self.feedback(context), coder.masking)
         if self._exchange_choice or self.pays(context, coder):
             return self.send(context, coder)
