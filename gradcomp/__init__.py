@@ -40,15 +40,21 @@ from gradcomp.methods import (
     TopK,
     UnbiasedSparse,
 )
+from gradcomp.schemes import DCD, DPSGD, Choco, DeepSqueeze, DelayedAveraging, Topology
 from gradcomp.stats import LayerStats, Stats
 
 __all__ = [
     "BF16",
+    "DCD",
     "DGC",
+    "DPSGD",
     "FP16",
     "QSGD",
     "Atomo",
+    "Choco",
     "Codec",
+    "DeepSqueeze",
+    "DelayedAveraging",
     "Dense",
     "DistributedOptimizer",
     "DoubleSqueeze",
@@ -72,6 +78,7 @@ __all__ = [
     "ThreeLC",
     "Threshold",
     "TopK",
+    "Topology",
     "UnbiasedSparse",
     "average_",
     "broadcast_parameters",

@@ -117,7 +117,13 @@ def _checksum(streams: Sequence[Saved]) -> int:
             for piece, tensor in sorted(saved.local[name].items()):
                 label = [name, piece, str(tensor.dtype), list(tensor.shape)]
                 crc = zlib.crc32(json.dumps(label).encode(), crc)
-                if tensor.nbytes:
-                    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-                    crc = zlib.crc32(memory, crc)
+                crc = crc_of(tensor, crc)
     return crc
+
+
+def crc_of(tensor: Tensor, crc: int = 0) -> int:
+    """A CRC-32 of its elements in their logical order, which goes on from `crc`."""
+    tensor = tensor.detach().cpu().contiguous()
+    if not tensor.nbytes:
+        return crc
+    return zlib.crc32((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), crc)

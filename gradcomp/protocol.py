@@ -60,6 +60,19 @@ class AllToAll(Round):
     within_nodes: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Neighbours(Round):
+    """Sends a flat uint8 payload to each of `peers`, and is answered with theirs, end to end.
+
+    Peers are in rank order, and each lists this rank in turn. `sizes` lists the lengths of their
+    payloads. The answer may be written to `room`, which must be of its length.
+    """
+
+    peers: Sequence[int]
+    sizes: Sequence[int]
+    room: Tensor
+
+
 Exchange = Generator[Round, Tensor, None]
 Rounds = Generator[Round, Tensor, Tensor]
 
@@ -71,6 +84,17 @@ def gather_ragged(
     sizes = _lengths((yield AllGather(_encoded([len(payload)]), followed=True, relayed=relayed)))
     gathered = yield AllGather(payload, sizes=sizes, relayed=relayed)
     return tuple(gathered.split(sizes))
+
+
+def swap_ragged(
+    payload: Tensor, peers: Sequence[int]
+) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
+    """Each neighbour's payload, where lengths differ."""
+    length = _encoded([len(payload)])
+    each, room = [len(length)] * len(peers), length.repeat(len(peers))
+    sizes = _lengths((yield Neighbours(length, followed=True, peers=peers, sizes=each, room=room)))
+    theirs = yield Neighbours(payload, peers=peers, sizes=sizes, room=payload.new_empty(sum(sizes)))
+    return tuple(theirs.split(sizes))
 
 
 def scatter_ragged(parts: Sequence[Tensor]) -> Generator[Round, Tensor, tuple[Tensor, ...]]:
@@ -87,7 +111,7 @@ def _encoded(lengths: Sequence[int]) -> Tensor:
 
 def _lengths(encoded: Tensor) -> list[int]:
     lengths = encoded.view(torch.int64).tolist()
-    if not 0 <= min(lengths) <= max(lengths) < 1 << 40:
+    if not all(0 <= length < 1 << 40 for length in lengths):
         raise RuntimeError("a payload's length arrived damaged; the step was dropped")
     return lengths
 

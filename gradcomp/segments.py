@@ -143,13 +143,17 @@ class Layout:
             for shape, form in zip(self.shapes, self.formats)
         )
         parts = zip(flat.split(list(padded or self.sizes)), self.shapes, strides)
-        return Segments(self, [part.as_strided(*view) for part, *view in parts], flat.dtype)
+        views = Segments(self, [part.as_strided(*view) for part, *view in parts], flat.dtype)
+        views.whole = None if padded else flat
+        return views
 
     def parts(self, flat: Tensor) -> Segments:
         """As `views`, but flat, and at far less cost."""
         if flat.numel() != self.numel or not flat.is_contiguous() or flat.device != self.device:
             raise MisfitError("a flat buffer must match its layout")
-        return Parts(self, [flat], [0] * len(self), [0, *itertools.accumulate(self.sizes[:-1])])
+        parts = Parts(self, [flat], [0] * len(self), [0, *itertools.accumulate(self.sizes[:-1])])
+        parts.whole = flat
+        return parts
 
 
 def _retyped(layout: Layout, dtype: torch.dtype, adjoining: bool) -> Layout:
@@ -162,6 +166,8 @@ class MisfitError(ValueError):
 
 class Segments:
     """One tensor for each slot of a layout, checked so that its address can go to a kernel."""
+
+    whole: Tensor | None = None  # a flat buffer of gradcomp's own, if the tensors fill one
 
     def __init__(
         self, layout: Layout, tensors: Sequence[Tensor | None], dtype: torch.dtype | None = None

@@ -20,7 +20,7 @@ TENSORS_ON = torch.device("cpu" if DEVICE in (None, "emulator") else DEVICE)
 
 _OPS = {
     ops: "select sample thin add_entries scatter_mean pack unpack_mean "
-    "flatten unflatten sum_squares",
+    "flatten unflatten sum_squares combine",
     bit_list: "shorten restore",
     indices: "pack unpack",
     ops.entropy.Code: "shorten restore",

@@ -3,6 +3,7 @@
 
 #include "common/packed_payload.h"
 #include "common/segment.h"
+#include "common/term.h"
 
 // Calls X(name, parameters...) for each. A device adds a last parameter that says where to run.
 #define GRADCOMP_KERNELS(X)                                                                      \
@@ -26,4 +27,5 @@
   X(orthonormalise, const Bucket&, bool redraw, uint64_t key)                                    \
   X(flatten, const Bucket&, void* flat, bool masking)                                            \
   X(unflatten, const Bucket&, const void* flat, double divisor, int32_t* status)                 \
+  X(combine, const Bucket&, const Term* terms, int operands, void* const* addresses)             \
   X(sum_squares, const Bucket&, double* sums)

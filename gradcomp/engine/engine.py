@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import math
 
 from gradcomp import checkpoint
 from gradcomp.checkpoint import Saved, Shapes
@@ -193,10 +192,4 @@ class Engine:
         self._loaded, self._claims, self._survivor = None, True, False
 
     def stats(self) -> Stats:
-        stats = self._meter.read(list(self._shapes))
-        squares = self._store.residual_squares()
-        for name, layer in stats.layers.items():
-            layer.residual_norm = math.sqrt(squares.get(name, 0.0))
-        stats.residual_norm = math.sqrt(sum(squares.values()))
-        stats.state_bytes = self._store.nbytes()
-        return stats
+        return self._meter.read(list(self._shapes), self._store)

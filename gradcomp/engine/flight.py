@@ -1,7 +1,6 @@
 """Performs the rounds that one exchange asks for."""
 
 import contextlib
-import time
 from collections.abc import Generator
 from typing import Generic, TypeVar
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcomp.engine.meter import Meter
-from gradcomp.protocol import AllGather, AllReduce, AllToAll, Round
+from gradcomp.protocol import AllGather, AllReduce, AllToAll, Neighbours, Round
 from gradcomp.segments import Layout
 from gradcomp.transports import Handle, Transport
 from gradcomp.transports.base import Finished
@@ -60,9 +59,8 @@ class Flight(Generic[Result]):
 
     def _wait(self, handle: Handle) -> Tensor:
         self._handle, self.followed = None, False
-        start = time.perf_counter()
-        answer = handle.wait()
-        self._meter.totals.wait_seconds += time.perf_counter() - start
+        with self._meter.waiting():
+            answer = handle.wait()
         if answer.numel() != self._answer_length:
             raise RuntimeError(
                 f"a payload arrived damaged, with {answer.numel()} elements "
@@ -73,15 +71,12 @@ class Flight(Generic[Result]):
         return answer
 
     def _resume(self, answer: Tensor | None) -> None:
-        start = time.perf_counter()
         try:
-            with torch.no_grad(), self._without_autocast():
+            with self._meter.coding(), torch.no_grad(), self._without_autocast():
                 request = next(self._exchange) if answer is None else self._exchange.send(answer)
         except StopIteration as end:
             self._result: Result = end.value
             return
-        finally:
-            self._meter.totals.codec_seconds += time.perf_counter() - start
         self._handle, self.followed = self._issue(request), request.followed
         if self._layout is not None:
             self._meter.charge(self._layout, request.standing_for or request)
@@ -102,11 +97,18 @@ class Flight(Generic[Result]):
                 return Finished(request.payload)
             self._meter.sent(ring_bytes(transport.allreduce_bytes(request.payload), size))
             return transport.allreduce(request.payload, tag)
-        if not isinstance(request, AllGather | AllToAll):
+        if not isinstance(request, AllGather | AllToAll | Neighbours):
             raise TypeError(f"an exchange must yield AllReduce, AllGather or AllToAll: {request!r}")
         if request.payload.dtype is not torch.uint8 or request.payload.dim() != 1:
             kind = type(request).__name__
             raise TypeError(f"{kind} takes a flat uint8 tensor; use .view(torch.uint8)")
+        if isinstance(request, Neighbours):
+            payload, peers = request.payload, request.peers
+            self._answer_length = sum(request.sizes)
+            if not peers:
+                return Finished(request.room)
+            self._meter.sent(len(payload) * len(peers))
+            return transport.neighbours(payload, peers, request.sizes, request.room, tag)
         if isinstance(request, AllToAll):
             sent, received = request.sent, request.received
             if not len(sent) == len(received) == size or sum(sent) != len(request.payload):

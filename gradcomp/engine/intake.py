@@ -27,7 +27,7 @@ class Intake:
 
     def __init__(self) -> None:
         self._count = 0
-        self._stale = False
+        self.misfit = False  # whether some tensor's shape, type or device was not its slot's
         self._addresses: set[int] = set()
         self._in_place: list[Tensor] = []
         # Position in the plan, slot, the gradient as it was given, and its stand-in.
@@ -50,7 +50,7 @@ class Intake:
     def _one_by_one(self, layout: Layout, given: Sequence[Tensor | None]) -> Iterator[Tensor]:
         for position, (slot, gradient) in enumerate(zip(layout.slots, given), self._count):
             if gradient is not None and not slot.describes(gradient):
-                self._stale, gradient = True, None
+                self.misfit, gradient = True, None
             if (
                 gradient is not None
                 and slot.is_flat(gradient)
@@ -78,7 +78,7 @@ class Intake:
                 dense ^= 1 << position
                 sparse |= (gradient is not None) << position
         width = count // 4 + 1
-        bits = (sparse << count | dense) << 1 | (stale or self._stale)
+        bits = (sparse << count | dense) << 1 | (stale or self.misfit)
         gathered = to_bytes((yield AllGather(to_payload(bits.to_bytes(width, "little")))))
         for start in range(0, len(gathered), width):
             bits |= int.from_bytes(gathered[start : start + width], "little")
@@ -93,6 +93,13 @@ class Intake:
             elif census.sparse >> position & 1:
                 outcome.replaced[slot.name] = result.to_sparse(min(1, result.dim()))
         outcome.unused = self.unused(census)
+
+    def write_back(self) -> None:
+        """For tensors that were changed on this rank alone, and so need no census."""
+        torch.autograd.graph.increment_version(self._in_place)
+        for *_, given, stand_in in self._stand_ins:
+            if given is not None:
+                given.detach().copy_(stand_in)
 
     def unused(self, census: Census) -> set[str]:
         held = census.dense | census.sparse

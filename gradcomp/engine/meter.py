@@ -1,13 +1,19 @@
 """Counts bytes and time as steps run."""
 
 import dataclasses
+import math
 import operator
+import threading
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from gradcomp.engine.store import Store
 from gradcomp.protocol import Round
 from gradcomp.segments import Layout
 from gradcomp.stats import LayerStats, Stats
+from gradcomp.transports.base import this_thread
 
 
 class Meter:
@@ -18,6 +24,23 @@ class Meter:
         self._exchanges: Counter[Layout] = Counter()
         self._by_size: Counter[Layout] = Counter()  # payload bytes to share out by size
         self._by_tensor: dict[Layout, Sequence[float]] = {}
+        self._lock = threading.Lock()  # exchanges may run on threads of their own
+
+    def coding(self) -> AbstractContextManager[None]:
+        return self._timed("codec_seconds")
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """It counts only where it holds training up."""
+        return nullcontext() if this_thread.is_beside_training else self._timed("wait_seconds")
+
+    @contextmanager
+    def _timed(self, total: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                vars(self.totals)[total] += time.perf_counter() - start
 
     def sent(self, wire_bytes: int) -> None:
         self.totals.collectives += 1
@@ -26,35 +49,43 @@ class Meter:
     def charge(self, layout: Layout, request: Round) -> None:
         if request.relayed:
             return
-        self.totals.payload_bytes += request.payload.nbytes
-        if request.shares is None:
-            self._by_size[layout] += request.payload.nbytes
-        else:
-            before = self._by_tensor.get(layout) or [0] * len(layout)
-            self._by_tensor[layout] = list(map(operator.add, before, request.shares))
+        with self._lock:
+            self.totals.payload_bytes += request.payload.nbytes
+            if request.shares is None:
+                self._by_size[layout] += request.payload.nbytes
+            else:
+                before = self._by_tensor.get(layout) or [0] * len(layout)
+                self._by_tensor[layout] = list(map(operator.add, before, request.shares))
 
-    def averaged(self, layout: Layout, dense_wire_bytes: int) -> None:
-        self._exchanges[layout] += 1
-        self.totals.gradient_bytes += layout.nbytes
-        self.totals.dense_wire_bytes += dense_wire_bytes
+    def averaged(self, layout: Layout, dense_wire_bytes: int = 0) -> None:
+        with self._lock:
+            self._exchanges[layout] += 1
+            self.totals.gradient_bytes += layout.nbytes
+            self.totals.dense_wire_bytes += dense_wire_bytes
 
     def settle(self) -> None:
         """Moves the buckets' counts to their layers, and lets go of the buckets."""
-        for layout, exchanges in self._exchanges.items():
-            shares = self._by_tensor.get(layout) or [0] * len(layout)
-            bytes_each = self._by_size[layout] / max(1, layout.numel)
-            for name, size, share in zip(layout.names, layout.sizes, shares):
-                layer = self.totals.layers.setdefault(name, LayerStats())
-                layer.gradient_bytes += exchanges * size * layout.dtype.itemsize
-                layer.payload_bytes += round(share + bytes_each * size)
-        for counts in (self._exchanges, self._by_size, self._by_tensor):
-            counts.clear()
+        with self._lock:
+            for layout in {**self._exchanges, **self._by_size, **self._by_tensor}:
+                shares = self._by_tensor.get(layout) or [0] * len(layout)
+                bytes_each = self._by_size[layout] / max(1, layout.numel)
+                for name, size, share in zip(layout.names, layout.sizes, shares):
+                    layer = self.totals.layers.setdefault(name, LayerStats())
+                    layer.gradient_bytes += self._exchanges[layout] * size * layout.dtype.itemsize
+                    layer.payload_bytes += round(share + bytes_each * size)
+            for counts in (self._exchanges, self._by_size, self._by_tensor):
+                counts.clear()
 
-    def read(self, order: Sequence[str]) -> Stats:
-        """A copy of the totals, with the layers in `order`."""
+    def read(self, order: Sequence[str], store: Store) -> Stats:
+        """A copy of the totals, with the layers in `order`, and what `store` holds now."""
         self.settle()
-        layers = self.totals.layers
+        counted, squares = self.totals.layers, store.residual_squares()
+        layers = {
+            name: dataclasses.replace(counted[name], residual_norm=math.sqrt(squares.get(name, 0)))
+            for name in order
+            if name in counted
+        }
+        norm = math.sqrt(sum(squares.values()))
         return dataclasses.replace(
-            self.totals,
-            layers={name: dataclasses.replace(layers[name]) for name in order if name in layers},
+            self.totals, layers=layers, residual_norm=norm, state_bytes=store.nbytes()
         )

@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
+from gradcomp.engine.context import Contexts
 from gradcomp.engine.flight import Flight, ring_bytes
 from gradcomp.engine.intake import Census, Intake
 from gradcomp.engine.meter import Meter
@@ -14,7 +12,7 @@ from gradcomp.engine.source import Outcome, Source
 from gradcomp.engine.store import Store
 from gradcomp.engine.streams import Streams
 from gradcomp.methods import Method
-from gradcomp.protocol import DAMAGED, NON_FINITE, Context
+from gradcomp.protocol import NON_FINITE, Context
 from gradcomp.transports import Transport
 
 
@@ -34,12 +32,12 @@ class Step:
         store: Store,
         meter: Meter,
     ) -> None:
-        self._method, self._plan, self._number = method, plan, number
-        self._source, self._transport, self._store, self._meter = source, transport, store, meter
+        self._method, self._plan = method, plan
+        self._source, self._transport, self._meter = source, transport, meter
         self._intake = Intake()
         self._streams = Streams(bucket.layout.device for bucket in plan.buckets)
         self._loss_scale = functools.cache(source.loss_scale)
-        self._status: dict[torch.device, Tensor] = {}
+        self._plain = Contexts(plan, number, transport, store, plan.scratch)
         self._contexts: list[Context] = []
         self._flights: list[Flight[None]] = []
         self._awaited: list[set[str]] | None = None  # by bucket, the gradients yet to come
@@ -75,11 +73,7 @@ class Step:
             for flight in flying:
                 flight.advance()
         self._plan.scratch.recycle()
-        status = functools.reduce(int.__or__, map(int, self._status.values()), 0)
-        if status & DAMAGED:
-            raise RuntimeError("a payload arrived damaged; the step was dropped")
-
-        outcome = Outcome(finite=not status & NON_FINITE)
+        outcome = Outcome(finite=not self._plain.read_status() & NON_FINITE)
         self._intake.deliver(census, outcome)
         for context in self._contexts:
             layout = context.gradients.layout
@@ -126,21 +120,9 @@ class Step:
                 flight.advance()
 
     def _context(self, bucket: Bucket) -> Context:
-        layout, source, size = bucket.layout, self._source, self._transport.size
-        store = self._store  # a closure on `self` would keep this step's gradients alive in a cycle
-        if layout.device not in self._status:
-            self._status[layout.device] = torch.zeros(1, dtype=torch.int32, device=layout.device)
-        return Context(
-            gradients=self._intake.take(layout, source.gradients(layout.names)),
-            step=self._number,
-            rank=self._transport.rank,
-            size=size,
-            nodes=self._plan.nodes,
-            divisor=1 if source.sums else size,
-            status=self._status[layout.device],
-            state=lambda piece, layout=layout, **use: store.state(layout, piece, **use),
-            scratch=functools.partial(self._plan.scratch.take, layout.device),
-            loss_scale=self._loss_scale,
-            optimizer_momentum=functools.partial(source.momentum, layout.names),
-            gain=source.gain,
-        )
+        layout, source = bucket.layout, self._source
+        context = self._plain.make(self._intake.take(layout, source.gradients(layout.names)))
+        context.divisor = 1 if source.sums else context.size
+        context.loss_scale, context.gain = self._loss_scale, source.gain
+        context.optimizer_momentum = functools.partial(source.momentum, layout.names)
+        return context

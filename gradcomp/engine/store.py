@@ -62,13 +62,13 @@ class Store:
     def pieces(self) -> Pieces:
         """The committed state, not copied."""
         pieces = {name: dict(held) for name, held in self._loose.items() if held}
-        for (layout, piece), state in self._bound.items():
+        for (layout, piece), state in self._bound.copy().items():  # another thread may add to it
             for name, tensor in zip(layout.names, state.old.tensors):
                 pieces.setdefault(name, {})[piece] = tensor
         return pieces
 
     def nbytes(self) -> int:
-        spare = sum(tensor.nbytes for state in self._bound.values() for tensor in state.new.tensors)
+        spare = sum(t.nbytes for state in self._bound.copy().values() for t in state.new.tensors)
         return spare + sum(t.nbytes for held in self.pieces().values() for t in held.values())
 
     def residual_squares(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
-"""Keeps a step in order when its gradients come from several CUDA streams."""
+"""Keeps an exchange in order across several CUDA streams."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -20,3 +21,23 @@ class Streams:
             seen.add(current)
             for other in seen - {current}:
                 current.wait_stream(other)
+
+
+class SideStreams:
+    """For work on another thread, whose waits must not hold up training's own streams."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._streams = [torch.cuda.Stream(each) for each in set(devices) if each.type == "cuda"]
+
+    def follow_current(self) -> None:
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """What was queued within it is finished at its end, so any stream may read the results."""
+        with contextlib.ExitStack() as entered:
+            for stream in self._streams:
+                entered.enter_context(torch.cuda.stream(stream))
+                entered.callback(stream.synchronize)
+            yield

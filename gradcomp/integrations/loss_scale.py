@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from gradcomp.integrations import heap
 from gradcomp.methods.base import ScalerChoice
 
 
@@ -105,29 +106,13 @@ class _Alive:
     def scalers(self) -> list[GradScaler]:
         with self._lock:
             if self._references != _count_references() or not all(ref() for ref in self._found):
-                self._found = [weakref.ref(scaler) for scaler in _search()]
+                self._found = [weakref.ref(scaler) for scaler in heap.instances_of(GradScaler)]
                 self._references = _count_references()
             return [scaler for ref in self._found if (scaler := ref())]
 
 
-def _classes(root: type[GradScaler] = GradScaler) -> list[type[GradScaler]]:
-    return [root, *(found for child in root.__subclasses__() for found in _classes(child))]
-
-
 def _count_references() -> int:
-    return sum(map(sys.getrefcount, _classes()))
-
-
-def _search() -> list[GradScaler]:
-    classes = _classes()
-    holders = gc.get_referrers(*classes)
-    # The class's own method order refers to it, so that is found unless gc.freeze() hides it.
-    if not any(holder is GradScaler.__mro__ for holder in holders):
-        gc.unfreeze()
-        holders = gc.get_referrers(*classes)
-        gc.collect()
-        gc.freeze()
-    return [holder for holder in holders if issubclass(type(holder), GradScaler)]
+    return sum(map(sys.getrefcount, heap.classes_of(GradScaler)))
 
 
 _ALIVE = _Alive()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradcomp.integrations import hooks, parallel_models
+from gradcomp.integrations import hooks
 from gradcomp.integrations.broadcast import broadcast_parameters
 from gradcomp.integrations.loss_scale import scaler_step_in_progress
 from gradcomp.integrations.session import Closure, Session
+from gradcomp.integrations.wrapper import OptimizerWrapper, names_of
 from gradcomp.methods import Method, arguments
 from gradcomp.methods.base import check_method
 from gradcomp.transports import Transport
@@ -21,7 +21,7 @@ from gradcomp.transports.detect import chosen
 from gradcomp.transports.launcher import is_elastic_horovod
 
 
-class DistributedOptimizer(Optimizer):
+class DistributedOptimizer(OptimizerWrapper):
     """Averages gradients over the ranks before each step. All ranks must make it together.
 
     It starts by copying rank 0's parameters to the others.
@@ -48,12 +48,11 @@ class DistributedOptimizer(Optimizer):
         self._full = arguments.count("backward_passes_per_step", backward_passes_per_step, least=1)
         if is_elastic_horovod():
             raise RuntimeError("under elastic Horovod, use hvd.DistributedOptimizer")
-        inner, transport = hooks.innermost(optimizer), chosen(transport)
-        parallel_models.check_not_averaged(optimizer, inner)
-        self.optimizer, self._inner = optimizer, inner
+        super().__init__(optimizer)
+        inner, transport = self._inner, chosen(transport)
         self._passes: dict[Tensor, int] = {}
         self._synchronizes = True
-        names = _names(named_parameters or ())
+        names = names_of(named_parameters or ())
         self._session = session = Session(compression, transport, self, type(inner), names)
         try:
             broadcast_parameters(session.parameters.by_name, transport=transport)
@@ -98,23 +97,6 @@ class DistributedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optimizer.add_param_group(param_group)
-
-    def __getattr__(self, name: str) -> Any:
-        if "optimizer" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.optimizer if hasattr(self.optimizer, name) else self._inner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("state", "param_groups", "defaults"):
-            setattr(self.optimizer, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("a DistributedOptimizer holds connections; save its state_dict() instead")
-
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # GradScaler.step asks this before it looks at any gradient. Were they still this rank's
@@ -132,15 +114,3 @@ class DistributedOptimizer(Optimizer):
     def _synchronize_for_step(self) -> None:
         if self._synchronizes or self._passes:
             self.synchronize()
-
-
-def _names(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
-    names: dict[Tensor, str] = {}
-    for pair in named_parameters:
-        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise TypeError("named_parameters takes pairs, as from model.named_parameters()")
-        names.setdefault(pair[1], pair[0])
-    for name, count in Counter(names.values()).most_common(1):
-        if count > 1:
-            raise ValueError(f"named_parameters has {count} tensors named {name!r}")
-    return names

@@ -12,6 +12,9 @@ from gradcomp.protocol import AllReduce, Context, Exchange
 
 def allreduce_gradients(context: Context) -> Exchange:
     """The plain mean, with no state."""
+    flat = context.gradients.whole
+    if flat is not None and context.gain == early_divisor(context) == 1:
+        return allreduce_flat(context, flat)
     return allreduce_waiting(context, *no_feedback(context))
 
 

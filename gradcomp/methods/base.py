@@ -58,6 +58,8 @@ class Method(ABC):
 
     is_exact = False  # whether every result is the plain mean
     needs_shapes = False  # whether it could not take the model as one vector
+    # Whether its state is complete when it yields its last round, the only one not `followed`.
+    pipelines = False
 
     def __init__(
         self,
@@ -103,6 +105,9 @@ class Method(ABC):
     def is_inseparable(self, slot: Slot) -> bool:
         """Whether this tensor must share its bucket with all others that could."""
         return False
+
+    def inner_methods(self) -> Sequence[Method]:
+        return ()
 
     def compensated(self) -> Method:
         """This method, with a residual for all that it loses on the way to the mean and back."""

@@ -35,6 +35,7 @@ class Coded(Method):
         seed: Chooses the random draws, in a method that has any.
     """
 
+    pipelines = True
     error_feedback = False
     rounds_values = True  # whether it can be a sparse method's `values`
 

@@ -9,7 +9,7 @@ from gradcomp.segments import Slot
 class Dense(Method):
     """The exact mean, in buckets: the baseline, with the same statistics as any method."""
 
-    is_exact = True
+    is_exact = pipelines = True
 
     def route(self, slot: Slot) -> Route:
         return self.exchange

@@ -42,6 +42,10 @@ class EntireModel(Wrapper):
         if both_ways and not isinstance(inner, Coded):
             raise ValueError(f"both_ways needs a codec, such as gradcomp.TopK(), not {inner!r}")
 
+    @property
+    def pipelines(self) -> bool:  # type: ignore[override]
+        return not self.both_ways
+
     def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
         totals: Counter[tuple[torch.dtype, torch.device]] = Counter()
         for slot in filter(self.is_inseparable, slots):

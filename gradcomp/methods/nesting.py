@@ -18,11 +18,16 @@ if TYPE_CHECKING:
 class Wrapper(Method):
     """Leaves to one inner method whatever a subclass does not take over."""
 
+    pipelines = True
+
     def __init__(self, inner: Method, **options: Unpack[Options]) -> None:
         check_inner(self, inner)
         self.inner = inner
         options.setdefault("min_numel", 0)
         super().__init__(**options)
+
+    def inner_methods(self) -> Sequence[Method]:
+        return [self.inner]
 
     def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
         return self.inner.survey(slots)
@@ -51,6 +56,11 @@ class Wrapper(Method):
 
     def exchange(self, context: Context) -> Exchange:
         return self.inner.route(context.gradients.layout.slots[0])(context)
+
+
+def all_within(method: Method) -> list[Method]:
+    """The method, and those inside it at any depth."""
+    return [method, *(each for inner in method.inner_methods() for each in all_within(inner))]
 
 
 def check_inner(outer: Method, inner: object) -> None:

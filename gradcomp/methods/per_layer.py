@@ -35,7 +35,7 @@ class PerLayer(Method):
         default: For the other tensors. None is `Dense()`.
     """
 
-    needs_shapes = True
+    needs_shapes = pipelines = True
 
     def __init__(
         self,
@@ -59,6 +59,9 @@ class PerLayer(Method):
         listed = ", ".join(f"{pattern}: {method}" for pattern, method in rules)
         return {"rules": listed, "default": repr(self._methods[-1]), **super().settings()}
 
+    def inner_methods(self) -> Sequence[Method]:
+        return self._methods
+
     def survey(self, slots: Sequence[Slot]) -> dict[str, object]:
         chosen = list(map(self._rule_for, slots))
         self._matched.update(chosen)
@@ -81,10 +84,10 @@ class PerLayer(Method):
         return found
 
     def route(self, slot: Slot) -> Route:
-        return Apart(super().route(slot), self._method_for(slot).route(slot))
+        return Apart(super().route(slot), self.method_for(slot).route(slot))
 
     def is_inseparable(self, slot: Slot) -> bool:
-        return self._method_for(slot).is_inseparable(slot)
+        return self.method_for(slot).is_inseparable(slot)
 
     def compensated(self) -> Method:
         twin = copy.copy(self)
@@ -93,14 +96,14 @@ class PerLayer(Method):
 
     def exchange(self, context: Context) -> Exchange:
         slot = context.gradients.layout.slots[0]
-        return self._method_for(slot).route(slot)(context)
+        return self.method_for(slot).route(slot)(context)
 
     @property
     def overlaps(self) -> bool:
         return all(method.overlaps for method in self._methods)
 
     def prepare(self, contexts: Sequence[Context]) -> None:
-        owners = [self._method_for(context.gradients.layout.slots[0]) for context in contexts]
+        owners = [self.method_for(context.gradients.layout.slots[0]) for context in contexts]
         for method in {id(owner): owner for owner in owners}.values():
             if not method.overlaps:
                 method.prepare([each for each, owner in zip(contexts, owners) if owner is method])
@@ -109,7 +112,7 @@ class PerLayer(Method):
         matching = (i for i, pattern in enumerate(self._patterns) if _matches(pattern, slot))
         return next(matching, len(self._patterns))
 
-    def _method_for(self, slot: Slot) -> Method:
+    def method_for(self, slot: Slot) -> Method:
         return self._methods[self._rule_for(slot)]
 
 

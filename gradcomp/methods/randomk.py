@@ -5,15 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from gradcomp import ops
 from gradcomp.methods import arguments
 from gradcomp.methods.allreduce import allreduce_waiting
 from gradcomp.methods.base import Method, Options
-from gradcomp.methods.entries import counts
+from gradcomp.methods.coder import Coder
+from gradcomp.methods.entries import Entries, as_bytes, counts
 from gradcomp.methods.exchanges import call_key
 from gradcomp.methods.feedback import feedback_for
 from gradcomp.protocol import AllReduce, Context, Exchange
+from gradcomp.segments import Layout, Segments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,6 +30,8 @@ class RandomK(Method):
         seed: Chooses the entries.
     """
 
+    pipelines = True
+
     def __init__(self, density: float = 0.1, *, seed: int = 0, **options: Unpack[Options]) -> None:
         self.density = arguments.density(density)
         self.seed = arguments.count("seed", seed)
@@ -34,6 +39,10 @@ class RandomK(Method):
 
     def compensated(self) -> Method:
         return self  # its sum loses nothing
+
+    def coder(self, layout: Layout) -> Coder:
+        """For ranks that talk to neighbours, each of which makes draws of its own."""
+        return _Sampled(self.density)
 
     def exchange(self, context: Context) -> Exchange:
         gradients, (feedback, scale) = context.gradients, feedback_for(context)
@@ -48,3 +57,10 @@ class RandomK(Method):
         flat = context.scratch(len(values), torch.float32).copy_(values)
         values.copy_((yield AllReduce(flat, shares)))
         ops.scatter_mean(payload, 1, keep, gradients, context.divisor, scale, context.status)
+
+
+class _Sampled(Entries):
+    def choose(self, tensors: Segments, feedback: ops.Feedback, key: int) -> Tensor:
+        entries = self.room(tensors.layout)
+        ops.sample(tensors, feedback, self.keep(tensors.layout), as_bytes(entries), key)
+        return entries

@@ -7,14 +7,18 @@ from gradcomp.ops.packed import pack, unpack_mean
 from gradcomp.ops.packing import Packing
 from gradcomp.ops.reduce import sum_squares
 from gradcomp.ops.sparse import ENTRY_BYTES, Base, add_entries, sample, scatter_mean, select, thin
+from gradcomp.ops.sums import Assignment, Terms, combine
 
 __all__ = [
     "ENTRY_BYTES",
+    "Assignment",
     "Base",
     "Feedback",
     "Packing",
+    "Terms",
     "add_entries",
     "bit_list",
+    "combine",
     "entropy",
     "flatten",
     "indices",

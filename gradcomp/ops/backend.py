@@ -59,6 +59,11 @@ def table(gradients: Segments, **columns: Sequence[float]) -> _native.Table:
     )
 
 
+def sizes_table(layout: Layout) -> _native.Table:
+    """For a kernel that is given its addresses apart."""
+    return _native.Table(_NATIVE_DTYPES[layout.dtype], layout.sizes, ())
+
+
 def check_buffer(
     what: str, buffer: Tensor, dtype: torch.dtype, numel: int, like: Layout | Tensor
 ) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,6 +12,13 @@ from typing import Protocol
 from torch import Tensor
 
 _LONGEST_NAP = 1e-3  # seconds
+
+
+class _ThisThread(threading.local):
+    is_beside_training = False  # if so, it must not spin while it waits
+
+
+this_thread = _ThisThread()
 
 
 class Handle(Protocol):
@@ -63,6 +71,18 @@ class Transport(ABC):
         self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
     ) -> Handle:
         """Sends each rank its `sent` bytes, and gives the `received` ones end to end."""
+
+    def neighbours(
+        self, payload: Tensor, peers: Sequence[int], sizes: Sequence[int], room: Tensor, tag: str
+    ) -> Handle:
+        """Sends bytes to each of `peers`, and gives theirs end to end, perhaps in `room`."""
+        sent, received = [0] * self.size, [0] * self.size
+        for peer, size in zip(peers, sizes):
+            sent[peer], received[peer] = len(payload), size
+        return self.alltoall(payload.repeat(len(peers)), sent, received, tag)
+
+    def check_threads(self) -> None:  # noqa: B027
+        """Raises RuntimeError unless threads other than the main one may use it."""
 
     def private(self) -> Transport:
         """The same ranks, with an order of collectives that is independent of this transport's.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from gradcomp.transports.base import Handle, Transport, nap_until
 _MAX_COUNT = 2**31 - 1  # Horovod hands counts to MPI as C ints
 # The transports in use for allreduces. By id, since those of the same ranks compare equal.
 _summing: weakref.WeakValueDictionary[int, Horovod] = weakref.WeakValueDictionary()
+_queues = threading.RLock()  # one thread may wait for an operation while another adds the next
 
 
 class Horovod(Transport):
@@ -121,17 +123,20 @@ class _Operation:
         self._hvd, self._start, self._dtype, self._queue = hvd, start, dtype, queue
         self._handle: int | None = None
         self._held, self._finished = held, False
-        queue.append(self)
-        self.done()
+        with _queues:
+            queue.append(self)
+            self.done()
 
     def done(self) -> bool:
-        while self._queue and self._queue[0]._poll():
-            del self._queue[0]
+        with _queues:
+            while self._queue and self._queue[0]._poll():
+                del self._queue[0]
         return self._finished
 
     def wait(self) -> Tensor:
-        for operation in self._queue:
-            operation._held = False
+        with _queues:
+            for operation in self._queue:
+                operation._held = False
         nap_until(self.done)  # Horovod's own wait spins
         answer = self._hvd.synchronize(self._handle)
         result: Tensor = answer[0] if isinstance(answer, tuple) else answer  # with its splits

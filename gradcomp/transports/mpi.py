@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradcomp.transports.base import Handle, Transport
 from gradcomp.transports.launcher import launched_ranks
-from gradcomp.transports.staging import on_host
+from gradcomp.transports.staging import on_host, room_on_host
 
 if TYPE_CHECKING:
     from gradcomp.transports.mpi_channel import Channel, Phases
@@ -81,6 +81,22 @@ class MPI(Transport):
         self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
     ) -> Handle:
         return self._deal(on_host(payload).split(list(sent)), received, payload.device)
+
+    def neighbours(
+        self, payload: Tensor, peers: Sequence[int], sizes: Sequence[int], room: Tensor, tag: str
+    ) -> Handle:
+        carried, room = on_host(payload), room_on_host(room)
+        outgoing, incoming = ([carried[:0]] * self.size for _ in range(2))
+        for peer, place in zip(peers, room.split(list(sizes))):
+            outgoing[peer], incoming[peer] = carried, place
+        return self._start(iter([(outgoing, incoming)]), room, payload.device)
+
+    def check_threads(self) -> None:
+        if not self._channels.has_helper():
+            raise RuntimeError(
+                "exchanging in the background needs MPI_THREAD_MULTIPLE, which is mpi4py's "
+                "default; leave mpi4py.rc.thread_level alone"
+            )
 
     def _sum(self, total: Tensor) -> Phases:
         """Each rank sums one shard and sends it to all, which is a ring allreduce's traffic."""

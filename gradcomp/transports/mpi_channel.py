@@ -16,7 +16,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from gradcomp.transports.base import nap_until
+from gradcomp.transports.base import nap_until, this_thread
 from gradcomp.transports.forks import never_free_after_fork
 
 # In each phase: what goes to each rank, and where each rank's message lands. One's own are skipped.
@@ -27,6 +27,7 @@ _FAREWELL = 32767  # the largest tag that every MPI has. Collectives cycle throu
 _POLL, _EAGER = 1e-3, 0.1  # seconds
 
 _changed = threading.Condition()  # guards all below, and all of this module's calls of MPI
+_stopped = threading.Event()  # set once MPI is being finalised
 _unfinished: list[_Collective] = []
 _open: weakref.WeakSet[Channel] = weakref.WeakSet()
 
@@ -50,6 +51,10 @@ class Channel:
             comm.Set_attr(_attribute_key(), cls(comm))
         channel: Channel = comm.Get_attr(_attribute_key())
         return channel
+
+    @staticmethod
+    def has_helper() -> bool:
+        return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 
     def start(self, phases: Phases, result: Tensor, device: torch.device) -> _Collective:
         with _changed:
@@ -95,9 +100,12 @@ class _Collective:
         self._requests: list[Any] = []
         self._error: Exception | None = None
         self.finished = False
+        self._ended = threading.Event()
 
     def move(self) -> None:
         try:
+            if _stopped.is_set():
+                raise RuntimeError("MPI was finalised with an exchange under way")
             while not self.finished and MPI.Request.Testall(self._requests):
                 with torch.inference_mode():  # the caller's mode does not reach the helper
                     self._phase = next(self._phases, None)
@@ -107,6 +115,8 @@ class _Collective:
                     self._requests = self.channel.post(*self._phase, self.number % _FAREWELL)
         except Exception as error:  # which belongs to whoever waits for this collective
             self._error, self.finished = error, True
+        if self.finished:
+            self._ended.set()
 
     def done(self) -> bool:
         # Backward should not wait while the helper adds up a shard.
@@ -118,6 +128,8 @@ class _Collective:
         return self.finished
 
     def wait(self) -> Tensor:
+        while this_thread.is_beside_training and not self._done_or_deserted():
+            self._ended.wait(_EAGER)  # for the helper
         # Messages stand still during a nap, so naps are for a peer that is long in coming.
         eager_until = time.perf_counter() + _EAGER
         while not self._done_or_deserted() and time.perf_counter() < eager_until:
@@ -154,21 +166,20 @@ def _attribute_key() -> int:
 @functools.cache
 def _start_helper() -> None:
     """MPI moves a message only while it is being called, so a thread does that during backward."""
-    stopped = threading.Event()
 
     def keep_moving() -> None:
         while True:
             time.sleep(_POLL)
             with _changed:
-                _changed.wait_for(lambda: _unfinished or stopped.is_set())
-                if stopped.is_set():
+                _changed.wait_for(lambda: _unfinished or _stopped.is_set())
+                if _stopped.is_set():
                     return
                 _move_all()
 
     def leave(*_: object) -> None:
         with _changed:
-            if not stopped.is_set():
-                stopped.set()
+            if not _stopped.is_set():
+                _stopped.set()
                 _changed.notify()
                 for channel in list(_open):
                     channel.say_farewell()
@@ -176,7 +187,7 @@ def _start_helper() -> None:
     # A program may finalise MPI itself, which first deletes COMM_SELF's attributes.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=leave), True)
     atexit.register(leave)
-    if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+    if Channel.has_helper():
         helper = threading.Thread(target=keep_moving, name="gradcomp MPI", daemon=True)
         helper.start()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradcomp.transports.base import Handle, Transport
 from gradcomp.transports.forks import never_free_after_fork
-from gradcomp.transports.staging import on_host
+from gradcomp.transports.staging import on_host, room_on_host
 
 _shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
 
@@ -58,14 +58,14 @@ class TorchDistributed(Transport):
 
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         backend, carried = self._carrier(payload)
-        return _Work(backend.allreduce([carried]), carried, payload.device)
+        return _Work([backend.allreduce([carried])], carried, payload.device)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
         if min(sizes) < max(sizes):  # Gloo gathers only equal parts
             return self.alltoall(payload.repeat(self.size), [len(payload)] * self.size, sizes, tag)
         backend, carried = self._carrier(payload)
         gathered = carried.new_empty(sum(sizes))
-        return _Work(backend._allgather_base(gathered, carried), gathered, payload.device)
+        return _Work([backend._allgather_base(gathered, carried)], gathered, payload.device)
 
     def alltoall(
         self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
@@ -75,7 +75,19 @@ class TorchDistributed(Transport):
         work = backend.alltoall_base(
             parts, carried, list(received), list(sent), dist.AllToAllOptions()
         )
-        return _Work(work, parts, payload.device)
+        return _Work([work], parts, payload.device)
+
+    def neighbours(
+        self, payload: Tensor, peers: Sequence[int], sizes: Sequence[int], room: Tensor, tag: str
+    ) -> Handle:
+        backend, carried = self._carrier(payload)
+        if carried.is_cuda:  # NCCL's all-to-all is a group of sends and receives
+            return super().neighbours(payload, peers, sizes, room, tag)
+        room = room_on_host(room)
+        places = zip(peers, room.split(list(sizes)))
+        works = [backend.recv([place], peer, 0) for peer, place in places if len(place)]
+        works += [backend.send([carried], peer, 0) for peer in peers if len(carried)]
+        return _Work(works, room, payload.device)
 
     def _carrier(self, payload: Tensor) -> tuple[Any, Tensor]:
         """The backend for a payload, and the payload where that backend needs it."""
@@ -114,14 +126,15 @@ class _Backends:
 
 @dataclass(frozen=True)
 class _Work:
-    work: Any
+    works: Sequence[Any]
     result: Tensor
     device: torch.device
 
     def done(self) -> bool:
         # For NCCL only the stream waits. Its collectives then start at the same point on all ranks.
-        return self.result.is_cuda or bool(self.work.is_completed())
+        return self.result.is_cuda or all(work.is_completed() for work in self.works)
 
     def wait(self) -> Tensor:
-        self.work.wait()
+        for work in self.works:
+            work.wait()
         return self.result.to(self.device, non_blocking=True)

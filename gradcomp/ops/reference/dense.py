@@ -29,3 +29,13 @@ def unflatten(flat: Tensor, output: Segments, divisor: float, status: Tensor) ->
 
 def sum_squares(segments: Segments) -> Tensor:
     return torch.stack([tensor.double().square().sum() for tensor in segments.tensors])
+
+
+def combine(assignments: Sequence[tuple[Segments, Sequence[tuple[float, Segments]]]]) -> None:
+    for output, terms in assignments:
+        weighted = [(weight, term.flat()) for weight, term in terms]
+        for i, tensor in enumerate(output.flat()):
+            total = torch.zeros_like(tensor, dtype=output.layout.state_dtype)
+            for weight, tensors in weighted:
+                total += tensors[i].to(total.dtype) * weight
+            tensor.copy_(total)

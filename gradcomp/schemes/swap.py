@@ -1,0 +1,75 @@
+"""One bucket's trade with a rank's neighbours."""
+
+from collections import defaultdict
+from collections.abc import Generator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp import ops
+from gradcomp.methods.exchanges import encode, key_for
+from gradcomp.methods.messages import from_messages, to_message
+from gradcomp.protocol import Context, Neighbours, Round, swap_ragged
+from gradcomp.schemes.pairing import Codec
+from gradcomp.segments import Segments, State
+
+
+class Heard(NamedTuple):
+    """The mean of what some neighbours sent, and the sum of their weights."""
+
+    weight: float
+    values: Segments
+
+
+class Swap:
+    """Making it encodes the context's tensors, plus the old side of any `residual`.
+
+    With a residual a codec rounds to the nearest, and the new side gets what was not sent.
+    """
+
+    def __init__(self, context: Context, codec: Codec | None, residual: State | None) -> None:
+        self._context, values = context, context.gradients
+        self._layout = layout = values.layout
+        self._ones = [1.0] * len(layout)
+        self._coder = None if codec is None else codec.coder(layout)
+        feedback = ops.Feedback(self._ones, residual)
+        if codec is None or self._coder is None:
+            flat = context.scratch(layout.numel, layout.dtype)
+            ops.flatten(values, feedback, self._ones, flat)
+            self._payload = flat.view(torch.uint8)
+        else:
+            key = key_for(context, codec.seed)
+            self._payload = encode(context, self._coder, values, feedback, key)
+        self.own = self._decode([self._payload])  # with the bits that neighbours will get
+
+    def rounds(
+        self, neighbours: Mapping[int, float], apart: bool
+    ) -> Generator[Round, Tensor, list[Heard]]:
+        """Those of one weight are decoded together, unless they are dense or wanted `apart`."""
+        context, coder, payload, peers = self._context, self._coder, self._payload, [*neighbours]
+        if coder is not None and coder.varies:
+            messages = yield from swap_ragged(to_message(coder, payload, self._layout), peers)
+            answer = from_messages(context, coder, messages, [self._layout] * len(peers))
+        else:
+            sizes = [len(payload)] * len(peers)
+            shares = None if coder is None else coder.sizes(self._layout)
+            room = context.scratch(sum(sizes), torch.uint8)
+            answer = yield Neighbours(payload, shares, peers=peers, sizes=sizes, room=room)
+        pairs = zip(neighbours.values(), answer.view(len(peers), len(payload)))
+        if apart or coder is None:
+            return [Heard(weight, self._decode([theirs])) for weight, theirs in pairs]
+        groups: dict[float, list[Tensor]] = defaultdict(list)
+        for weight, theirs in pairs:
+            groups[weight].append(theirs)
+        return [Heard(weight * len(each), self._decode(each)) for weight, each in groups.items()]
+
+    def _decode(self, payloads: list[Tensor]) -> Segments:
+        context, layout, count = self._context, self._layout, len(payloads)
+        joined = torch.cat(payloads) if count > 1 else payloads[0]
+        if self._coder is None:
+            return layout.parts(joined.view(layout.dtype))
+        wide = layout.retyped(layout.state_dtype)  # or sums over the ranks would not cancel
+        mean = wide.parts(context.scratch(wide.numel, wide.dtype))
+        self._coder.decode(joined, count, mean, count, self._ones, context.status)
+        return mean
