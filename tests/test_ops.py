@@ -187,6 +187,38 @@ def test_sum_squares_has_the_same_bits_on_every_kernel(dtype):
     assert all(torch.equal(result, results[-1]) for result in results[2:])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", NATIVE)
+def test_combine_equals_the_reference(name, dtype):
+    sizes = [size for size in SIZES if size < 10_000] + [131_073]
+    values = [torch.randn(size) for size in sizes]
+
+    def run(chosen):
+        (first, intact), (second, _) = (guarded(sizes, dtype) for _ in range(2))
+        for tensor, other, value in zip(first, second, values):
+            tensor.copy_(value), other.copy_(value.flip(0))
+        x = Segments.of(first)
+        y, (wide, unset) = Segments(x.layout, second), make_state(x.layout, values)
+        with backend(chosen, threads=2):
+            ops.combine(
+                (unset, [(0.3, x), (-1.7, y)]),
+                (x, [(1, unset), (0.1, wide), (1, x)]),
+                (wide, [(1, x), (-1, wide)]),
+                (y, []),
+            )
+        assert intact()
+        return [each.tensors for each in (x, y, wide, unset)]
+
+    assert_same(run(name), run("reference"))
+
+
+def test_combine_refuses_operands_of_another_layout():
+    x = Segments.of([torch.zeros(8)])
+    for other in (torch.zeros(9), torch.zeros(8).half(), torch.zeros(8).double()):
+        with pytest.raises(ValueError, match="one layout"):
+            ops.combine((x, [(1, Segments.of([other]))]))
+
+
 @pytest.mark.parametrize("name", BACKENDS)
 def test_decoders_report_a_result_that_overflows_its_type(name):
     for position in (0, 31, 32):

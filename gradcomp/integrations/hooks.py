@@ -105,7 +105,7 @@ def follow_steps(
 def innermost(optimizer: Any) -> Optimizer:
     """The optimizer that does the work, inside any wrappers that have the same parameters."""
     if not hasattr(optimizer, "param_groups"):
-        raise TypeError(f"expected a torch optimizer, not {optimizer!r}")
+        raise TypeError(f"expected a torch optimizer, not {type(optimizer).__name__}")
     for inner in vars(optimizer).values():
         if (
             inner is not optimizer

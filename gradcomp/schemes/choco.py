@@ -33,8 +33,8 @@ class Choco(Damped):
         named_parameters: `model.named_parameters()`, for `PerLayer`, statistics and errors.
     """
 
-    def _rate_for(self, codec: Codec, lost: float) -> float:
-        return (1 - lost) / (1 + lost)
+    def _rate_for(self, lost: float) -> float:
+        return (1 - lost) / (1 + lost)  # near the paper's tuned rates for signs and top-k
 
     def _first_holdings(self) -> Holdings:
         public = self._origin()

@@ -12,8 +12,12 @@ from gradcomp.schemes.gossip import Gossip
 from gradcomp.schemes.pairing import Codec
 from gradcomp.transports import Transport
 
+_RINGS_GAIN = 4 / 3
+
 
 class Damped(Gossip):
+    """Tensors that go dense are mixed in full, unless the user has given a rate."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -27,11 +31,13 @@ class Damped(Gossip):
     ) -> None:
         if gamma is not None:
             gamma = arguments.number("gamma", gamma, lambda x: 0 < x <= 1, "above 0 and at most 1")
-        self._rates: dict[Codec | None, float] = {}
-        for codec in pairing.codecs_for_neighbours(compression, type(self).__name__):
-            self._rates[codec] = gamma or self._default_rate(codec)
-        self._rates[None] = gamma or 1.0
+        codecs = pairing.codecs_for_neighbours(compression, type(self).__name__)
+        defaults = {} if gamma else {codec: self._rate_on_a_ring(codec) for codec in codecs}
         super().__init__(optimizer, compression, topology, transport, overlap, named_parameters)
+        self._rates: dict[Codec | None, float] = dict.fromkeys([*codecs, None], gamma or 1.0)
+        for codec, rate in defaults.items():
+            rate *= _RINGS_GAIN / max(_RINGS_GAIN, self.topology.gain)
+            self._rates[codec] = float(f"{rate:.2g}")  # which unlike machines agree on
 
     @property
     def gamma(self) -> float:
@@ -39,17 +45,17 @@ class Damped(Gossip):
         return min(self._rates.values())
 
     @abstractmethod
-    def _rate_for(self, codec: Codec, lost: float) -> float:
+    def _rate_for(self, lost: float) -> float:
         """Given the share of a tensor's squared norm that the codec loses."""
 
-    def _default_rate(self, codec: Codec) -> float:
+    def _rate_on_a_ring(self, codec: Codec) -> float:
         lost = pairing.lost_share(codec, with_residual=True)
         if not lost < 1:
             raise ValueError(
                 f"{type(self).__name__} would diverge with {type(codec).__name__}, whose error is "
                 "no smaller than what it is given"
             )
-        return float(f"{self._rate_for(codec, lost):.2g}")  # which unlike machines agree on
+        return self._rate_for(lost)
 
     def _settings(self) -> dict[str, object]:
         return {**super()._settings(), "gamma": list(self._rates.values())}

@@ -27,7 +27,8 @@ class DeepSqueeze(Damped):
         named_parameters: `model.named_parameters()`, for `PerLayer`, statistics and errors.
     """
 
-    def _rate_for(self, codec: Codec, lost: float) -> float:
+    def _rate_for(self, lost: float) -> float:
+        # The error is a share of the weights themselves, and this keeps it to a tenth of them.
         return (1 - lost) / (1 + 10 * math.sqrt(lost))
 
     def _swap(self, bucket: int, context: Context, codec: Codec | None) -> Swap:

@@ -65,10 +65,21 @@ class Topology:
                 "give each some weight of its own, on the diagonal"
             )
 
-    @cached_property
+    @property
     def spectral_gap(self) -> float:
         """The least share of the ranks' disagreement that one round of mixing removes."""
-        return 1 - float(torch.linalg.eigvalsh(self.matrix - 1 / self.size).abs().max())
+        return 1 - float(self._eigenvalues.abs().max())
+
+    @property
+    def gain(self) -> float:
+        """The most by which mixing moves the ranks, for each unit of their disagreement."""
+        return 1 - float(self._eigenvalues.min())
+
+    @cached_property
+    def _eigenvalues(self) -> Tensor:
+        """With zero for that of the mean, which mixing leaves alone."""
+        values: Tensor = torch.linalg.eigvalsh(self.matrix - 1 / self.size)
+        return values
 
     def neighbours(self, rank: int) -> dict[int, float]:
         """Their weights, in rank order."""

@@ -35,6 +35,22 @@ def collectives_carry_any_lengths(world):
 
 
 @scenario()
+def neighbours_swap_any_lengths(world):
+    def message(rank, turn):
+        return torch.full(((rank + turn) % 3 * 70_001,), 10 * rank + turn).byte()
+
+    peers = [rank for rank in (world.rank - 1, world.rank + 1) if rank in range(world.size)]
+    expected = [[message(peer, turn) for peer in peers] for turn in range(3)]
+    link = world.transport.private()
+    handles = [
+        link.neighbours(message(world.rank, i), peers, [*map(len, each)], room, f"swap {i}")
+        for i, each in enumerate(expected)
+        for room in [torch.zeros_like(torch.cat(each))]
+    ]
+    assert_same([handle.wait() for handle in handles], list(map(torch.cat, expected)))
+
+
+@scenario()
 def private_transports_keep_orders_of_their_own(world):
     pair = [world.transport.private() for _ in range(2)]
     order = [1, 0] if world.rank % 2 else [0, 1]

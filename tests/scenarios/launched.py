@@ -19,6 +19,7 @@ import gradcomp
 from tests.scenarios import promises, training
 from tests.scenarios.collectives import COLLECTIVES
 from tests.scenarios.promises import PROMISES
+from tests.scenarios.schemes import ON_ANY_TRANSPORT
 from tests.scenarios.world import METHODS, World
 
 SECONDS_A_SCENARIO = 120
@@ -34,6 +35,10 @@ AMONG_MANY = [
     promises.ranks_that_differ_all_raise,
     training.a_parameter_that_no_rank_uses_stays_put,
 ]
+BORNE_ON_BY_RANKS = (
+    "delays|apart_from_the_rest|broadcast|groups|join_equals|behind|mean_gradient.*(DPSGD|3LC)"
+    r"|in_flight\[(delayed|DCD)\]"
+)
 # These start many engines, or have 1,000 tensors.
 SLOW = [
     promises.collectives_follow_buckets_not_tensors,
@@ -74,15 +79,15 @@ def scenarios(way, suite):
         return plain(way_in(way).OWN)
     if suite == "many":
         found = plain(COLLECTIVES) | for_methods(AMONG_MANY, OF_EACH_KIND)
-        for registry in way_in(way).REGISTRIES:
+        for registry in [*way_in(way).REGISTRIES, ON_ANY_TRANSPORT]:
             for label, entry in plain(registry).items():
-                if re.search("delays|apart_from_the_rest|broadcast|groups|join_equals", label):
+                if re.search(BORNE_ON_BY_RANKS, label):
                     found[label] = entry
         return found
     names = METHODS if suite.startswith("all") else OF_EACH_KIND
     if suite.endswith("resumed"):
         return for_methods([training.resume_in_the_middle_of_warm_up], names)
-    found = plain(COLLECTIVES) | for_methods(SLOW, names)
+    found = plain(COLLECTIVES) | plain(ON_ANY_TRANSPORT) | for_methods(SLOW, names)
     found |= for_methods([each for each in PROMISES if each not in SLOW], METHODS)
     found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
     for registry in way_in(way).REGISTRIES:

@@ -525,3 +525,14 @@ def fsdp_is_refused(world, kind):
         gradcomp.register_ddp_hook(model, optimizer, gradcomp.DGC())
     with pytest.raises(TypeError, match="FSDP"):
         gradcomp.DistributedOptimizer(optimizer, gradcomp.DGC())
+
+
+@scenario()
+def a_scheme_refuses_a_model_that_ddp_averages(world):
+    before, after = Net(), Net()
+    optimizer = gradcomp.DPSGD(momentum_sgd(after.parameters()))
+    wrappers = DDP(before), DDP(after)
+    with pytest.raises(TypeError, match="DistributedDataParallel averages these"):
+        gradcomp.DelayedAveraging(momentum_sgd(before.parameters()))
+    with pytest.raises(TypeError, match="DistributedDataParallel averages these"):
+        train(wrappers[1], optimizer, own(world))

@@ -207,3 +207,15 @@ def sparse_as_dense_makes_no_difference(world, name):
 @scenario()
 def sparse_as_dense_hands_gradcomp_a_table(world):
     sparse_adam_gets_sparse_gradients(world, sparse_as_dense=True)
+
+
+@scenario()
+def a_scheme_refuses_a_model_that_horovod_averages(world):
+    plain = momentum_sgd(Net().parameters())
+    distributed = hvd.DistributedOptimizer(plain)
+    with pytest.raises(TypeError, match="distributed already"):
+        gradcomp.DelayedAveraging(distributed)
+    with pytest.raises(TypeError, match="DistributedOptimizer averages these"):
+        gradcomp.DPSGD(plain)
+    with pytest.raises(TypeError, match="expected a torch optimizer"):
+        hvd.DistributedOptimizer(gradcomp.DPSGD(momentum_sgd(Net().parameters())))
