@@ -44,7 +44,7 @@ DELAYED: dict[str, tuple[Wrap | None, int, int]] = {
     "Synchronous, Dense": (using(gradcomp.DistributedOptimizer, gradcomp.Dense), 3, 8),
     "Delay 20, period 5": (gradcomp.DelayedAveraging, 40, 100),
     "Delay 10, period 5": (partial(gradcomp.DelayedAveraging, delay=10), 30, 100),
-    "Delay 40, period 20": (partial(gradcomp.DelayedAveraging, delay=40, period=20), 80, 100),
+    "Delay 50, period 50": (partial(gradcomp.DelayedAveraging, delay=50, period=50), 100, 100),
 }
 RING: dict[str, tuple[Wrap | None, int, int]] = {
     ALONE: (None, 3, 10),

@@ -1,6 +1,6 @@
 """Test accuracy of the delayed and decentralized schemes on Fashion-MNIST, with ranks in threads.
 
-python -m benchmarks.schemes_accuracy [recipe ...] [--seeds 1] [--epochs 5]
+python -m benchmarks.schemes_accuracy [recipe ...] [--seeds 0 ...]
 python -m benchmarks.schemes_accuracy --report     prints the table, and draws docs/gossip.png
 
 Each run adds a line to a file. The model and the data are those of benchmarks/accuracy.py.
@@ -39,7 +39,8 @@ class Naive(DeepSqueeze):
 class Recipe(NamedTuple):
     wrap: Callable[..., Any]
     ranks: int = 8
-    unlike: bool = False  # whether most of each rank's images are of one or two classes
+    epochs: int = 5
+    unlike: bool = False  # whether each batch is dealt out sorted by class
 
 
 def using(scheme: Callable[..., Any], make: Callable[[], Any], **options: Any) -> Callable:
@@ -47,38 +48,38 @@ def using(scheme: Callable[..., Any], make: Callable[[], Any], **options: Any) -
 
 
 _SYNCHRONOUS = partial(DelayedAveraging, delay=0, period=1)
+_DELAY_10 = partial(DelayedAveraging, delay=10)
 _TWO_BITS = partial(QSGD, 2)
 RECIPES = {
-    "Synchronous, 4 ranks": Recipe(_SYNCHRONOUS, 4),
-    "DelayedAveraging, 4 ranks": Recipe(DelayedAveraging, 4),
-    "DelayedAveraging with QSGD, 4 ranks": Recipe(using(DelayedAveraging, QSGD), 4),
-    "Synchronous": Recipe(_SYNCHRONOUS),
+    "Synchronous, 15 epochs": Recipe(_SYNCHRONOUS, 4, 15),
+    "Delay 10, 15 epochs": Recipe(_DELAY_10, 4, 15),
+    "Delay 20, 15 epochs": Recipe(DelayedAveraging, 4, 15),
+    "Synchronous, 5 epochs": Recipe(_SYNCHRONOUS, 4),
+    "Delay 10, 5 epochs": Recipe(_DELAY_10, 4),
+    "Delay 10, 5 epochs, QSGD": Recipe(using(_DELAY_10, QSGD), 4),
+    "Delay 10, 5 epochs, unlike data": Recipe(_DELAY_10, 4, unlike=True),
     "DPSGD": Recipe(DPSGD),
-    "DCD, 8 bits": Recipe(using(DCD, partial(QSGD, 8))),
     "DCD, 4 bits": Recipe(using(DCD, QSGD)),
     "DeepSqueeze, 2 bits": Recipe(using(DeepSqueeze, _TWO_BITS)),
     "Naive, 2 bits": Recipe(using(Naive, _TWO_BITS, gamma=1)),
     "Choco, scaled sign": Recipe(using(Choco, ScaledSign)),
     "Naive, scaled sign": Recipe(using(Naive, ScaledSign, gamma=1)),
     "Choco, top 1%": Recipe(using(Choco, TopK)),
-    "DelayedAveraging, 4 ranks, unlike data": Recipe(DelayedAveraging, 4, unlike=True),
     "Choco, scaled sign, unlike data": Recipe(using(Choco, ScaledSign), unlike=True),
 }
 
 
-def train(
-    recipe: Recipe, seed: int, epochs: int, data: fashion.Data, ranks: Transport
-) -> dict[str, Any]:
+def train(recipe: Recipe, seed: int, data: fashion.Data, ranks: Transport) -> dict[str, Any]:
     """The mean model's accuracy; bits on the wire, for an element and a step; and the ranks' mean
     training loss as it goes.
     """
     model, generator = fashion.seeded_model(seed)
     optimizer = recipe.wrap(torch.optim.SGD(model.parameters(), 0.05, 0.9), transport=ranks)
     images, labels = data["train"]
-    steps = epochs * (len(images) // fashion.BATCH)
+    steps = recipe.epochs * (len(images) // fashion.BATCH)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
-    for batch in fashion.batches(len(images), epochs, generator):
+    for batch in fashion.batches(len(images), recipe.epochs, generator):
         if recipe.unlike:
             mine = batch[labels[batch].argsort(stable=True)].chunk(ranks.size)[ranks.rank]
         else:
@@ -127,8 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="recipe")
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--data", type=Path, default=fashion.FOLDER)
     parser.add_argument("--report", action="store_true")
     arguments = parser.parse_args()
@@ -139,8 +139,8 @@ def main() -> None:
     torch.set_num_threads(1)
     data = fashion.load(arguments.data)
     for name in arguments.recipes or RECIPES:
-        for seed in range(arguments.seeds):
-            run = partial(train, RECIPES[name], seed, arguments.epochs, data)
+        for seed in arguments.seeds:
+            run = partial(train, RECIPES[name], seed, data)
             result = run_in_threads(RECIPES[name].ranks, run)[0]
             fashion.record(arguments.results, {"recipe": name, "seed": seed, **result})
 

@@ -96,18 +96,24 @@ def test_choco_follows_its_rule(name, overlap):
 
 
 @pytest.mark.parametrize("codec", [QSGD, functools.partial(QSGD, 6, elias=True), gradcomp.BF16])
-def test_dcds_replicas_equal_their_owners_bit_for_bit(codec):
+def test_a_replica_made_from_dcds_messages_equals_its_owner_bit_for_bit(codec):
     def work(transport):
         model = Bowl(SHAPES, torch.float32)
-        optimizer = DCD(sgd(model.parameters()), codec(min_numel=0), path(RANKS), transport)
-        run(model, optimizer, transport.rank, range(STEPS))
-        owners = World(transport).gather_tensor(flat(model))
+        optimizer = DCD(sgd(model.parameters()), codec(min_numel=0), "ring", transport)
+        partner, replica = transport.rank ^ 1, flat(model)
+        for step in range(STEPS):
+            run(model, optimizer, transport.rank, [step])
+            (trade,) = optimizer._flying[1]
+            (heard,) = trade.flight.complete()
+            replica += flat(heard.values.tensors)
+            owners = World(transport).gather_tensor(flat(model))
+            assert_same(replica, owners[partner])
         (held,) = optimizer.state_dict()["gradcomp"]["streams"][1]["local"].values()
-        for rank in optimizer.topology.neighbours(transport.rank):
-            assert_same(held[f"replica of rank {rank}"], owners[rank])
-        assert owners.std(0).min() > 0
+        apart = held["neighbours' replicas less own"]
+        torch.testing.assert_close(apart, (replica - flat(model)) / 2)
+        assert apart.abs().mean() > 0.01
 
-    run_in_threads(RANKS, work)
+    run_in_threads(2, work)
 
 
 @pytest.mark.parametrize("name", ["ring", "torus", "exponential", "complete"])

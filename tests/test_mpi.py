@@ -50,3 +50,26 @@ assert sender or result[marks].tolist() == [1, 2, 3, 4, 5, 6]
 """
     status, output = launch("mpirun", 2, "-c", program, timeout=200)
     assert status == 0, output
+
+
+@pytest.mark.parametrize("ending", ["pass", "MPI.Finalize()"])
+def test_ranks_may_end_with_exchanges_in_flight(ending):
+    program = f"""{PREAMBLE}
+import time
+schemes = [
+    make(torch.optim.SGD([torch.ones(500, 500, requires_grad=True)], 0.1))
+    for make in (
+        lambda inner: gradcomp.DelayedAveraging(inner, 3, 1, gradcomp.PowerSGD()),
+        lambda inner: gradcomp.DPSGD(inner, overlap=True),
+    )
+]
+for step in range(4):
+    time.sleep(0.5 * (step == 3 and transport.rank == 0))
+    for scheme in schemes:
+        scheme.step()
+if transport.rank == 0 and "{ending}" == "pass":
+    assert all(scheme.state_dict()["gradcomp"] for scheme in schemes)
+{ending}
+"""
+    status, output = launch("mpirun", 2, "-c", program, timeout=60)
+    assert status == 0, output

@@ -53,7 +53,7 @@ class Scheme(OptimizerWrapper, ABC):
         self.compression, self.transport = method, transport
         self._weights = Weights(self._inner, names_of(named or ()))
         broadcast_parameters(self._weights.take_new(), transport=transport)
-        self._link, self._buffers = transport.private(), consensus.Buffers()
+        self._link, self._buffers = transport.for_long_delays(), consensus.Buffers()
         self._store, self._meter = Store(), Meter()
         self._steps = 0  # calls of `step`, whether or not this rank's gradients were finite
         self._plan: Plan | None = None  # while it runs

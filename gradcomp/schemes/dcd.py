@@ -15,16 +15,17 @@ from gradcomp.schemes.gossip import Gossip, Trade
 from gradcomp.schemes.holdings import Holdings
 from gradcomp.schemes.pairing import Codec
 from gradcomp.schemes.swap import Swap
-from gradcomp.segments import Segments
 from gradcomp.transports import Transport
 
+# The rule reads the neighbours' replicas only as one weighted sum, so that is all that is kept.
+_REPLICA, _APART = "own replica", "neighbours' replicas less own"
 _MOST_LOST = 0.1  # of the squared norm. QSGD loses 0.035 at 4 bits and 0.19 at 3.
 
 
 class DCD(Gossip):
-    """Each rank keeps a replica of every neighbour's weights, and sends only compressed changes.
+    """Each rank changes its weights only by what it sends, so its neighbours can follow them.
 
-    Those travel during the next step. All ranks must make it together, and it starts by copying
+    Changes travel during the next step. All ranks must make it together, and it starts by copying
     rank 0's parameters to the others.
 
     Args:
@@ -34,8 +35,6 @@ class DCD(Gossip):
         transport: By default whichever of Horovod, torch.distributed and MPI is running.
         named_parameters: `model.named_parameters()`, for `PerLayer`, statistics and errors.
     """
-
-    _hears_each_apart = True
 
     def __init__(
         self,
@@ -51,36 +50,20 @@ class DCD(Gossip):
         super().__init__(optimizer, compression, topology, transport, True, named_parameters)
 
     def _first_holdings(self) -> Holdings:
-        origin = self._origin()
-        held = {_replica(rank): holdings.zeros(self._weights.layouts) for rank in self._neighbours}
-        for replica in held.values():
-            holdings.copy(origin, to=replica)
-        return {_replica(self.transport.rank): origin, **held}
+        return {_REPLICA: self._origin(), _APART: holdings.zeros(self._weights.layouts)}
 
     def _swap(self, bucket: int, context: Context, codec: Codec | None) -> Swap:
-        weights, own = context.gradients, self._replica_of(self.transport.rank, bucket)
+        replica, apart = (self._held[piece][bucket] for piece in (_REPLICA, _APART))
+        weights = context.gradients
         change = weights.layout.parts(context.scratch(weights.layout.numel, weights.dtype))
-        ops.combine((change, [(1, weights), (-1, own)]))
+        ops.combine((change, [(1, weights), (-1, replica), (1, apart)]))
         swap = Swap(dataclasses.replace(context, gradients=change), codec, None)
-        ops.combine((own, [(1, own), (1, swap.own)]), (weights, [(1, own)]))
+        ops.combine((replica, [(1, replica), (1, swap.own)]), (weights, [(1, replica)]))
         return swap
 
     def _hear(self, trade: Trade) -> tuple[Sequence[ops.Assignment], ops.Terms]:
-        own = self._replica_of(self.transport.rank, trade.bucket)
-        changes: list[ops.Assignment] = []
-        pull: list[tuple[float, Segments]] = []
-        for rank, (weight, change) in zip(self._neighbours, trade.flight.complete()):
-            replica = self._replica_of(rank, trade.bucket)
-            changes.append((replica, [(1, replica), (1, change)]))
-            pull += [(weight, replica), (-weight, own)]
-        return changes, pull
-
-    def _replica_of(self, rank: int, bucket: int) -> Segments:
-        return self._held[_replica(rank)][bucket]
-
-
-def _replica(rank: int) -> str:
-    return f"replica of rank {rank}"
+        apart = self._held[_APART][trade.bucket]
+        return [(apart, [*trade.differences(), (1, apart)])], []
 
 
 def _check_codec(codec: Codec) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -49,8 +52,6 @@ class Gossip(Scheme):
     With `overlap`, an exchange lasts through the next forward and backward.
     """
 
-    _hears_each_apart = False
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -66,6 +67,8 @@ class Gossip(Scheme):
         self._overlap = arguments.flag("overlap", overlap)
         self._flying: tuple[Contexts, list[Trade]] | None = None
         super().__init__(optimizer, method, transport, named_parameters)
+        if overlap:  # registered after the transport's own farewell, so that it runs before that
+            atexit.register(_land_at_exit, weakref.ref(self))
 
     def _first_holdings(self) -> Holdings:
         return {}
@@ -105,7 +108,7 @@ class Gossip(Scheme):
             codec = pairing.codec_for(self.compression, layout.slots[0], step)
             with self._meter.coding():
                 swap = self._swap(bucket, contexts.make(weights), codec)
-            rounds = swap.rounds(self._neighbours, self._hears_each_apart)
+            rounds = swap.rounds(self._neighbours)
             flight = Flight(rounds, self._link, tag, self._meter, layout)
             trades.append(Trade(bucket, codec, swap.own, flight))
             self._meter.averaged(layout)
@@ -121,14 +124,14 @@ class Gossip(Scheme):
         for trade in self._land():
             changes, pull = self._hear(trade)
             weights = model[trade.bucket]
-            ops.combine(*changes, (weights, [*pull, (1, weights)]))
+            ops.combine(*changes, *([(weights, [*pull, (1, weights)])] if pull else ()))
 
     def _settle(self) -> None:
-        if trades := self._land():
-            self._held[_PULL] = pulls = holdings.zeros(self._weights.layouts)
-            for trade in trades:
-                changes, pull = self._hear(trade)
-                ops.combine(*changes, (pulls[trade.bucket], pull))
+        for trade in self._land():
+            changes, pull = self._hear(trade)
+            if pull and _PULL not in self._held:
+                self._held[_PULL] = holdings.zeros(self._weights.layouts)
+            ops.combine(*changes, *([(self._held[_PULL][trade.bucket], pull)] if pull else ()))
 
     def _land(self) -> list[Trade]:
         if self._flying is None:
@@ -143,3 +146,10 @@ class Gossip(Scheme):
 
     def _forget(self) -> None:
         self._flying = None
+
+
+def _land_at_exit(alive: weakref.ref[Gossip]) -> None:
+    """A neighbour may still need this rank's last message, for a checkpoint."""
+    if (scheme := alive()) is not None:
+        with contextlib.suppress(Exception):  # such as from a transport that has been shut down
+            scheme._land()

@@ -43,10 +43,8 @@ class Swap:
             self._payload = encode(context, self._coder, values, feedback, key)
         self.own = self._decode([self._payload])  # with the bits that neighbours will get
 
-    def rounds(
-        self, neighbours: Mapping[int, float], apart: bool
-    ) -> Generator[Round, Tensor, list[Heard]]:
-        """Those of one weight are decoded together, unless they are dense or wanted `apart`."""
+    def rounds(self, neighbours: Mapping[int, float]) -> Generator[Round, Tensor, list[Heard]]:
+        """Payloads from neighbours of one weight are decoded together."""
         context, coder, payload, peers = self._context, self._coder, self._payload, [*neighbours]
         if coder is not None and coder.varies:
             messages = yield from swap_ragged(to_message(coder, payload, self._layout), peers)
@@ -57,7 +55,7 @@ class Swap:
             room = context.scratch(sum(sizes), torch.uint8)
             answer = yield Neighbours(payload, shares, peers=peers, sizes=sizes, room=room)
         pairs = zip(neighbours.values(), answer.view(len(peers), len(payload)))
-        if apart or coder is None:
+        if coder is None:
             return [Heard(weight, self._decode([theirs])) for weight, theirs in pairs]
         groups: dict[float, list[Tensor]] = defaultdict(list)
         for weight, theirs in pairs:

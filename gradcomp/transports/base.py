@@ -91,6 +91,13 @@ class Transport(ABC):
         """
         return self
 
+    def for_long_delays(self) -> Transport:
+        """As `private`, for a user that would rather have more messages than more round trips.
+
+        All ranks must wait for its collectives in one order, since some move only then.
+        """
+        return self.private()
+
     def allreduce_bytes(self, payload: Tensor) -> int:
         """The size in which `allreduce` carries `payload`."""
         return payload.nbytes

@@ -5,7 +5,6 @@ MPI's own non-blocking ones cannot sum 16-bit floats or count past 2^31, and may
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from gradcomp.transports.base import Handle, Transport
 from gradcomp.transports.launcher import launched_ranks
+from gradcomp.transports.sharded_sum import ShardedSum
 from gradcomp.transports.staging import on_host, room_on_host
 
 if TYPE_CHECKING:
@@ -66,9 +66,10 @@ class MPI(Transport):
         return self._size
 
     def private(self) -> Transport:
-        other = MPI(self._comm)
-        other._own = self._channels(self._comm)
-        return other
+        return self._on(self._channels(self._comm))
+
+    def for_long_delays(self) -> Transport:
+        return self._on(self._channels(self._comm, eager=True))
 
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         total = on_host(payload)
@@ -98,18 +99,16 @@ class MPI(Transport):
                 "default; leave mpi4py.rc.thread_level alone"
             )
 
+    def _on(self, channel: Channel) -> MPI:
+        other = MPI(self._comm)
+        other._own = channel
+        return other
+
     def _sum(self, total: Tensor) -> Phases:
-        """Each rank sums one shard and sends it to all, which is a ring allreduce's traffic."""
-        edges = [len(total) * rank // self.size for rank in range(self.size + 1)]
-        shards = [total[start:stop] for start, stop in itertools.pairwise(edges)]
-        mine = shards[self.rank]
-        theirs = list(total.new_empty(self.size - 1, len(mine)))
-        yield shards, [*theirs[: self.rank], mine, *theirs[self.rank :]]
-        wide = mine.float() if mine.itemsize < 4 else mine
-        for part in theirs:
-            wide += part
-        mine.copy_(wide)
-        yield [mine] * self.size, shards
+        plan = ShardedSum(total, self.rank, self.size)
+        yield plan.scatter
+        plan.add()
+        yield plan.gather
 
     def _deal(self, parts: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Handle:
         result = parts[0].new_empty(sum(sizes), pin_memory=device.type == "cuda")

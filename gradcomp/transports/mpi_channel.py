@@ -18,11 +18,13 @@ from torch import Tensor
 
 from gradcomp.transports.base import nap_until, this_thread
 from gradcomp.transports.forks import never_free_after_fork
+from gradcomp.transports.sharded_sum import Phase
 
-# In each phase: what goes to each rank, and where each rank's message lands. One's own are skipped.
-Phases = Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]
+Phases = Iterator[Phase]
 
 LONGEST_MESSAGE = 1 << 30  # bytes; MPI counts in C ints
+# Over TCP, Open MPI sends up to 64 kB at once, and waits a round trip before anything longer.
+_EAGER_MESSAGE, _MOST_SENT_EAGERLY = 64_000, 8 << 20
 _FAREWELL = 32767  # the largest tag that every MPI has. Collectives cycle through those below.
 _POLL, _EAGER = 1e-3, 0.1  # seconds
 
@@ -33,10 +35,13 @@ _open: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 class Channel:
-    """A private copy of a communicator, whose collectives are matched by their order."""
+    """A private copy of a communicator, whose collectives are matched by their order.
 
-    def __init__(self, comm: Any) -> None:
-        self.comm = comm.Dup()
+    One that is `eager` cuts messages so that they need not wait for the receiver.
+    """
+
+    def __init__(self, comm: Any, eager: bool = False) -> None:
+        self.comm, self._is_eager = comm.Dup(), eager
         self.rank, self.size = self.comm.rank, self.comm.size
         self._started = 0
         self._left_at: int | None = None  # the first collective that the previous rank left undone
@@ -82,9 +87,16 @@ class Channel:
         requests = []
         for distance in range(1, self.size):  # so that not all ranks start with the same one
             source, target = self._neighbour(-distance), self._neighbour(distance)
-            requests += [self.comm.Irecv(each, source, tag) for each in _messages(incoming[source])]
-            requests += [self.comm.Isend(each, target, tag) for each in _messages(outgoing[target])]
+            requests += [self.comm.Irecv(each, source, tag) for each in self._cut(incoming[source])]
+            requests += [self.comm.Isend(each, target, tag) for each in self._cut(outgoing[target])]
         return requests
+
+    def _cut(self, tensor: Tensor) -> Iterator[list[Any]]:
+        is_short = self._is_eager and tensor.nbytes <= _MOST_SENT_EAGERLY
+        longest = _EAGER_MESSAGE if is_short else LONGEST_MESSAGE
+        for start in range(0, tensor.nbytes, longest):
+            length = min(longest, tensor.nbytes - start)
+            yield [MPI.buffer.fromaddress(tensor.data_ptr() + start, length), MPI.BYTE]
 
     def _neighbour(self, distance: int) -> int:
         return int(self.rank + distance) % int(self.size)
@@ -96,7 +108,7 @@ class _Collective:
     ) -> None:
         self.channel, self.number = channel, number
         self._phases, self._result, self._device = phases, result, device
-        self._phase: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None  # keeps its memory
+        self._phase: Phase | None = None  # keeps its memory
         self._requests: list[Any] = []
         self._error: Exception | None = None
         self.finished = False
@@ -144,12 +156,6 @@ class _Collective:
             if not self.done():
                 self.channel.check_neighbour(self.number)
         return self.finished
-
-
-def _messages(tensor: Tensor) -> Iterator[list[Any]]:
-    for start in range(0, tensor.nbytes, LONGEST_MESSAGE):
-        length = min(LONGEST_MESSAGE, tensor.nbytes - start)
-        yield [MPI.buffer.fromaddress(tensor.data_ptr() + start, length), MPI.BYTE]
 
 
 def _move_all() -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from gradcomp.transports.base import Handle, Transport
 from gradcomp.transports.forks import never_free_after_fork
+from gradcomp.transports.sharded_sum import ShardedSum
 from gradcomp.transports.staging import on_host, room_on_host
 
 _shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
@@ -36,6 +38,7 @@ class TorchDistributed(Transport):
             raise TypeError(f"group must be a torch.distributed process group, not {group!r}")
         self._ranks = tuple(dist.get_process_group_ranks(self._group))
         self._own: _Backends | None = None
+        self._sums_in_shards = False
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TorchDistributed) and self._group is other._group
@@ -51,13 +54,20 @@ class TorchDistributed(Transport):
     def size(self) -> int:
         return len(self._ranks)
 
-    def private(self) -> Transport:
+    def private(self) -> TorchDistributed:
         other = TorchDistributed(self._group)
         other._own = _Backends(self._group)
         return other
 
+    def for_long_delays(self) -> Transport:
+        other = self.private()
+        other._sums_in_shards = True  # Gloo's ring takes a round trip for each of 2(n - 1) hops
+        return other
+
     def allreduce(self, payload: Tensor, tag: str) -> Handle:
         backend, carried = self._carrier(payload)
+        if self._sums_in_shards and carried.is_cpu:
+            return _Work([_Sum(self._backends(), carried)], carried, payload.device)
         return _Work([backend.allreduce([carried])], carried, payload.device)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
@@ -80,20 +90,22 @@ class TorchDistributed(Transport):
     def neighbours(
         self, payload: Tensor, peers: Sequence[int], sizes: Sequence[int], room: Tensor, tag: str
     ) -> Handle:
-        backend, carried = self._carrier(payload)
+        _, carried = self._carrier(payload)
         if carried.is_cuda:  # NCCL's all-to-all is a group of sends and receives
             return super().neighbours(payload, peers, sizes, room, tag)
-        room = room_on_host(room)
-        places = zip(peers, room.split(list(sizes)))
-        works = [backend.recv([place], peer, 0) for peer, place in places if len(place)]
-        works += [backend.send([carried], peer, 0) for peer in peers if len(carried)]
+        room, messages = room_on_host(room), _Messages(self._backends())
+        works = messages.receive(zip(peers, room.split(list(sizes))))
+        works += messages.send((peer, carried) for peer in peers)
         return _Work(works, room, payload.device)
+
+    def _backends(self) -> _Backends:
+        if self._own is None and self._group not in _shared:
+            _shared[self._group] = _Backends(self._group)
+        return self._own or _shared[self._group]
 
     def _carrier(self, payload: Tensor) -> tuple[Any, Tensor]:
         """The backend for a payload, and the payload where that backend needs it."""
-        if self._own is None and self._group not in _shared:
-            _shared[self._group] = _Backends(self._group)
-        backends = self._own or _shared[self._group]
+        backends = self._backends()
         if payload.is_cuda and backends.nccl is not None:
             return backends.nccl, payload
         return backends.gloo, on_host(payload)
@@ -119,9 +131,48 @@ class _Backends:
 
         never_free_after_fork(self)
         self.gloo = connect(c10d.ProcessGroupGloo)
+        self.tags = itertools.cycle(range(1 << 20))
         self.nccl = None
         if "nccl" in dist.get_backend_config(group):
             self.nccl = connect(c10d.ProcessGroupNCCL)
+
+
+class _Messages:
+    """One phase of point-to-point messages on Gloo. Each is paired with a rank."""
+
+    def __init__(self, backends: _Backends) -> None:
+        self._gloo, self._tag = backends.gloo, next(backends.tags)
+
+    def send(self, messages: Iterable[tuple[int, Tensor]]) -> list[Any]:
+        return self._post(self._gloo.send, messages)
+
+    def receive(self, places: Iterable[tuple[int, Tensor]]) -> list[Any]:
+        return self._post(self._gloo.recv, places)
+
+    def _post(self, call: Any, pairs: Iterable[tuple[int, Tensor]]) -> list[Any]:
+        own = self._gloo.rank()
+        return [call([each], rank, self._tag) for rank, each in pairs if rank != own and len(each)]
+
+
+class _Sum:
+    """Gloo sends only once it hears of the receive, so both phases' are posted at the start."""
+
+    def __init__(self, backends: _Backends, total: Tensor) -> None:
+        self._plan = plan = ShardedSum(total, backends.gloo.rank(), backends.gloo.size())
+        first, self._second = _Messages(backends), _Messages(backends)
+        self._scatter = first.receive(enumerate(plan.scatter[1]))
+        self._gather = self._second.receive(enumerate(plan.gather[1]))
+        self._scatter += first.send(enumerate(plan.scatter[0]))
+
+    def is_completed(self) -> bool:
+        return False
+
+    def wait(self) -> None:
+        for work in self._scatter:
+            work.wait()
+        self._plan.add()
+        for work in self._second.send(enumerate(self._plan.gather[0])) + self._gather:
+            work.wait()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,17 @@ scenario = COLLECTIVES.scenario
 
 
 @scenario()
+def sums_for_long_delays_have_the_same_bits_everywhere(world):
+    link = world.transport.for_long_delays()
+    shapes = [(1,), (7,), (100_003,)]
+    given = [noise(shapes, rank) for rank in range(world.size)]
+    handles = [link.allreduce(each.clone(), f"far {i}") for i, each in enumerate(given[world.rank])]
+    sums = [handle.wait() for handle in handles]
+    torch.testing.assert_close(sums, list(map(sum, zip(*given))))
+    world.assert_agreed(sums)
+
+
+@scenario()
 def collectives_carry_any_lengths(world):
     transport, ranks = world.transport, range(world.size)
 
@@ -41,7 +52,7 @@ def neighbours_swap_any_lengths(world):
 
     peers = [rank for rank in (world.rank - 1, world.rank + 1) if rank in range(world.size)]
     expected = [[message(peer, turn) for peer in peers] for turn in range(3)]
-    link = world.transport.private()
+    link = world.transport.for_long_delays()
     handles = [
         link.neighbours(message(world.rank, i), peers, [*map(len, each)], room, f"swap {i}")
         for i, each in enumerate(expected)
