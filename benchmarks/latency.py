@@ -2,7 +2,7 @@
 
 python -m benchmarks.latency delayed [--transport mpi] [--busy]   4 ranks, a round trip of 5 steps
 python -m benchmarks.latency ring [--transport mpi]               4 and 8 ranks, on two links
-python -m benchmarks.latency accuracy                             whole runs, on the first link
+python -m benchmarks.latency accuracy --only 'Delay 10, period 5'  15 epochs, on the first link
 python -m benchmarks.latency report                               tables, and docs/latency.png
 
 The ranks share this machine's cores with the emulated network, so a step is padded with sleep to a
@@ -11,9 +11,11 @@ fixed time, as on an accelerator. With --busy it is not, and the batch is 32 tim
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,7 @@ from gradcomp import Choco, ScaledSign
 from gradcomp.transports import MPI, Horovod, TorchDistributed, Transport
 
 RESULTS = Path("build/latency.jsonl")
-STEP_MS, EPOCHS = 40, 5
+STEP_MS, EPOCHS = 40, 15
 ALONE, STOCK = "No communication", "Synchronous, the library's own"
 LINKS = {"100 ms round trip": (100, "none"), "20 Mbit/s": (0, "20mbit")}
 
@@ -161,7 +163,25 @@ def measure(arguments: argparse.Namespace) -> None:
 
 
 def report() -> None:
-    pass
+    from matplotlib import pyplot
+
+    tables: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    for run in map(json.loads, RESULTS.read_text().splitlines()):  # a later run replaces an earlier
+        tables[run["what"]][f"{run['transport']}, {run['case']}"][run["way"]] = run["step_ms"]
+    figure, sides = pyplot.subplots(2, figsize=(10, 7), layout="constrained")
+    titles = "4 ranks, and a round trip of 5 steps", "A ring against allreduce"
+    for axes, title, what, ways in zip(sides, titles, ("delayed", "ring"), (DELAYED, RING)):
+        cases = tables[what]
+        print("\n| ms a step | " + " | ".join(cases) + " |\n" + "|---" * len(cases) + "|---|")
+        for i, way in enumerate(ways):
+            times = [case.get(way, math.nan) for case in cases.values()]
+            print(f"| {way} | " + " | ".join(f"{each:.1f}" for each in times) + " |")
+            places = [j + (i + 0.5) / (len(ways) + 1) - 0.43 for j in range(len(cases))]
+            axes.bar(places, times, 1 / (len(ways) + 1), label=way)
+        axes.set_xticks(range(len(cases)), [name.replace(", ", "\n") for name in cases], fontsize=8)
+        axes.set(title=title, ylabel="ms a step", yscale="log", ylim=(20, None))
+        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    figure.savefig("docs/latency.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from gradcomp.segments import MAX_NUMEL, Segments
 from gradcomp.transports import Lone, run_in_threads
 from tests import launch
 from tests.devices import TENSORS_ON
+from tests.scenarios import schemes
 from tests.scenarios.world import METHODS, SHAPES, World, assert_same, build, noise, through_a_file
 
 needs_gpu = pytest.mark.skipif(TENSORS_ON.type != "cuda", reason="a rehearsal has no GPU")
@@ -75,6 +76,25 @@ def test_a_step_reads_one_flag_on_the_host(name):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(read.message) for read in reads) == 1
+
+
+@pytest.mark.parametrize("name", ["delayed", "delayed TopK", "DPSGD, overlap", "DCD", "Choco"])
+def test_a_scheme_gives_what_it_does_on_the_cpu(name):
+    def run(device):
+        def work(transport):
+            model = schemes.Bowl(SHAPES, torch.float32).to(device)
+            inner = torch.optim.SGD(model.parameters(), lr=0.125)  # whose products are exact
+            optimizer = schemes.SCHEMES[name](inner, transport)
+            for step in range(8):
+                for parameter, gradient in zip(model, noise(SHAPES, transport.rank, step)):
+                    parameter.grad = gradient.to(device)
+                optimizer.step()
+            optimizer.drain(model)
+            return schemes.flat(model)
+
+        return run_in_threads(3, work)[-1]
+
+    assert_alike(name, run(TENSORS_ON), run("cpu"))
 
 
 @needs_gpu

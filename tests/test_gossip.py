@@ -161,6 +161,30 @@ def test_chocos_default_gamma_brings_ranks_together(name):
     run_in_threads(4, work)
 
 
+def test_a_small_gamma_still_brings_16_bit_weights_together():
+    def work(transport):
+        model = Bowl(SHAPES, torch.bfloat16)
+        optimizer = Choco(sgd(model.parameters()), Dense(), "ring", 0.02, transport)
+        model[0].data += 0.05 * transport.rank
+        for _ in range(200):
+            optimizer.step()
+        return flat(model).float()
+
+    first, second = run_in_threads(2, work)
+    assert (first - second).abs().mean() < 0.005
+
+
+def test_random_draws_do_not_part_weights_that_are_equal():
+    def work(transport):
+        model, method = Bowl(SHAPES), gradcomp.RandomK(min_numel=0)
+        optimizer = DeepSqueeze(sgd(model.parameters()), method, transport=transport)
+        for _ in range(10):
+            optimizer.step()
+        assert_same(flat(model), flat(Bowl(SHAPES)))
+
+    run_in_threads(3, work)
+
+
 def test_chocos_default_gamma_is_near_the_papers():
     def gamma(method):
         return Choco(sgd(Bowl().parameters()), method).gamma

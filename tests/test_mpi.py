@@ -67,7 +67,7 @@ for step in range(4):
     time.sleep(0.5 * (step == 3 and transport.rank == 0))
     for scheme in schemes:
         scheme.step()
-if transport.rank == 0 and "{ending}" == "pass":
+if transport.rank == 0:
     assert all(scheme.state_dict()["gradcomp"] for scheme in schemes)
 {ending}
 """

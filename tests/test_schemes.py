@@ -124,7 +124,7 @@ def test_parameters_may_be_added_unfrozen_and_cast(name):
         optimizer.drain(model)
         world.assert_agreed(model)
         run(model, optimizer, world.rank, [0])
-        with pytest.raises(RuntimeError, match=r"call drain\(\) before that"):
+        with pytest.raises(RuntimeError, match=r"call drain\(\) before it"):
             run(model.double(), optimizer, world.rank, [0])
 
     on_ranks(3, work)
@@ -311,3 +311,95 @@ def test_a_scheme_that_is_let_go_is_freed(name):
     del optimizer
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("name", ["delayed", "DPSGD", "DPSGD, overlap", "DeepSqueeze", "Choco"])
+def test_one_rank_trains_as_if_alone(name):
+    expected = run(alone := Bowl(), momentum_sgd(alone.parameters()), 0, range(8))
+    assert_close(run(*wrapped(World(Lone()), name), 0, range(8)), expected)
+
+
+@pytest.mark.parametrize("name", ["delayed", "DCD", "Choco"])
+@pytest.mark.parametrize("when", [4, 7])
+@pytest.mark.parametrize("change", ["freeze", "unfreeze", "add"])
+def test_resume_is_exact_after_the_parameters_change(name, change, when):
+    """They change before the checkpoint's last steps, or between those and the checkpoint."""
+
+    def made(world):
+        model = Bowl()
+        model[3].requires_grad_(change != "unfreeze")
+        given = list(model)[: 3 if change == "add" else 4]
+        return model, SCHEMES[name](momentum_sgd(given), world.transport)
+
+    def make_change(model, optimizer):
+        model.zero_grad()
+        model[3].requires_grad_(change != "freeze")
+        if change == "add":
+            optimizer.add_param_group({"params": [model[3]]})
+
+    def work(world):
+        first, second = made(world), made(world)
+        run(*first, world.rank, range(when))
+        make_change(*first), make_change(*second)
+        run(*first, world.rank, range(when, 7))
+        for saving, loading in zip(first, second):
+            loading.load_state_dict(through_a_file(saving.state_dict()))
+        assert_same(*(run(*pair, world.rank, range(7, 14)) for pair in (first, second)))
+
+    with mock.patch("gradcomp.schemes.consensus._outermost_holders", lambda _: []):  # which is slow
+        on_ranks(2, work)
+
+
+def test_a_checkpoint_that_rank_0_loaded_can_be_evaluated_at_once():
+    def work(world):
+        model, optimizer = wrapped(world, "DPSGD")
+        if world.rank == 0:
+            model[1].detach().fill_(10)
+            optimizer.load_state_dict(optimizer.state_dict())
+        with optimizer.averaged_parameters(model):
+            assert (model[1] == 10).all()
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize("name", ["delayed", "DCD"])
+def test_lightnings_stand_in_acts_on_the_scheme(name):
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    def train(world, through):
+        model, optimizer = wrapped(world, name)
+        run(model, optimizer, world.rank, range(3))
+        with through(optimizer).averaged_parameters(model):
+            through(optimizer).state_dict()
+        run(model, optimizer, world.rank, range(3, 6))
+        through(optimizer).drain(model)
+        return run(model, optimizer, world.rank, range(6, 14))
+
+    on_ranks(2, lambda w: assert_same(train(w, LightningOptimizer), train(w, lambda each: each)))
+
+
+def test_an_optimizer_that_steps_its_own_scaler_is_refused():
+    optimizer = momentum_sgd(Bowl().parameters())
+    optimizer.scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(TypeError, match="make the DPSGD first"):
+        gradcomp.DPSGD(optimizer)
+
+
+def test_an_overflow_that_clipping_hides_still_leaves_the_step_out():
+    model, optimizer = wrapped(World(Lone()), "delayed", Bowl(dtype=torch.float32))
+    before, scaler = weights(model), torch.amp.GradScaler("cpu")
+    scaler.scale(model(0) * 1e36).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_value_(model.parameters(), 1)
+    scaler.step(optimizer)
+    assert_same(weights(model), before)
+
+
+def test_an_overflow_in_forward_does_not_spoil_the_mean_buffers():
+    def work(world):
+        model, optimizer = wrapped(world, "DPSGD", Normed())
+        model.norm.running_mean[:] = torch.tensor([[1, 2, 3], [3, 4, torch.nan]][world.rank])
+        optimizer.drain(model)
+        assert model.norm.running_mean.tolist() == [2, 3, 3]
+
+    on_ranks(2, work)

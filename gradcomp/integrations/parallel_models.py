@@ -25,9 +25,7 @@ def check_not_sharded(parameters: Iterable[Tensor]) -> None:
 
 def check_not_averaged(given: Any, inner: Optimizer) -> None:
     if hasattr(given, "skip_synchronize") or hasattr(inner, "_gradcomp"):
-        raise TypeError(
-            "this optimizer is distributed already; wrap a plain one, or give it the compression="
-        )
+        raise TypeError("this optimizer is distributed already; make a plain one to wrap instead")
     check_model_is_plain(parameters_of(inner))
 
 

@@ -41,7 +41,7 @@ class RandomK(Method):
         return self  # its sum loses nothing
 
     def coder(self, layout: Layout) -> Coder:
-        """For ranks that talk to neighbours, each of which makes draws of its own."""
+        """For ranks that talk to neighbours. It sends indices too, as other sparse codecs do."""
         return _Sampled(self.density)
 
     def exchange(self, context: Context) -> Exchange:

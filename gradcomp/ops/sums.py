@@ -29,8 +29,9 @@ def combine(*assignments: Assignment) -> None:
     Terms are added in order, in the type of state, and may be earlier outputs or their own.
     Operands are of that type or the layout's, and either share all their memory or none.
     """
-    like = assignments[0][0]
-    layout, operands = like.layout, []
+    if not assignments:
+        return
+    layout, operands = assignments[0][0].layout, []
     for output, terms in assignments:
         operands += [(weight, False, term) for weight, term in terms] + [(1.0, True, output)]
     for *_, operand in operands:

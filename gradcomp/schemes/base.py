@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from torch.optim import Optimizer
 from gradcomp import checkpoint
 from gradcomp.checkpoint import Saved
 from gradcomp.engine.flight import ring_bytes
-from gradcomp.engine.handshake import Past, gather_json, shake_hands
+from gradcomp.engine.handshake import Agreement, Past, gather_json, shake_hands
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import Plan
 from gradcomp.engine.store import Store
@@ -36,6 +38,18 @@ NamedParameters = Iterable[tuple[str, Tensor]] | None
 
 _KEY = "gradcomp"  # in the wrapped optimizer's state_dict
 
+_Call = TypeVar("_Call", bound=Callable[..., Any])
+
+
+def _on_the_scheme_itself(call: _Call) -> _Call:
+    """Lightning hands out a stand-in of the same class, which forwards reads but not writes."""
+
+    @functools.wraps(call)
+    def redirected(self: Scheme, *args: Any, **kwargs: Any) -> Any:
+        return call(self._itself, *args, **kwargs)
+
+    return cast(_Call, redirected)
+
 
 class Scheme(OptimizerWrapper, ABC):
     """Each rank steps its own model, and a subclass then brings the models together.
@@ -49,7 +63,13 @@ class Scheme(OptimizerWrapper, ABC):
     ) -> None:
         if is_elastic_horovod():
             raise RuntimeError("under elastic Horovod, use hvd.DistributedOptimizer")
+        if getattr(optimizer, "scaler", None) is not None:
+            raise TypeError(
+                f"{type(optimizer).__name__} steps a GradScaler, which must see every step; "
+                f"make the {type(self).__name__} first, and then wrap or prepare that"
+            )
         super().__init__(optimizer)
+        self._itself = self
         self.compression, self.transport = method, transport
         self._weights = Weights(self._inner, names_of(named or ()))
         broadcast_parameters(self._weights.take_new(), transport=transport)
@@ -63,6 +83,7 @@ class Scheme(OptimizerWrapper, ABC):
         vars(self._inner)["_gradcomp"] = self._refuse_direct_step
         self._inner.register_step_pre_hook(self._refuse_direct_step)
         method.streams.append(_Statistics(self))
+        transport.before_closing(functools.partial(_settle_at_exit, weakref.ref(self)))
 
     # What a subclass writes.
 
@@ -110,9 +131,10 @@ class Scheme(OptimizerWrapper, ABC):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(Scheme.step)(self, closure, **options)
         self._check_not_averaged("step")
-        if self._plan is not None and self._weights.has_grown():
-            self.drain()
         if self._plan is None:
+            self._start()
+        if self._weights.has_grown():
+            self.drain()
             self._start()
         self._is_stepping = True
         try:
@@ -130,6 +152,7 @@ class Scheme(OptimizerWrapper, ABC):
             self._communicate(model)
         return loss
 
+    @_on_the_scheme_itself
     def drain(self, model: nn.Module | None = None) -> None:
         """Ends all exchanges, and gives every rank the mean model, with its buffers.
 
@@ -143,8 +166,9 @@ class Scheme(OptimizerWrapper, ABC):
         with self._weights.opened() as weights:
             self._apply_all(weights)
         self._stop()
-        consensus.agree_(self._differing(buffers), self.transport)
+        consensus.agree_(self._differing(buffers), buffers, self.transport)
 
+    @_on_the_scheme_itself
     @contextlib.contextmanager
     def averaged_parameters(self, model: nn.Module | None = None) -> Iterator[None]:
         """Within it, parameters and buffers are the ranks' means. Training is not disturbed.
@@ -152,12 +176,14 @@ class Scheme(OptimizerWrapper, ABC):
         All ranks enter it together. `model` is found if it is left out.
         """
         buffers = self._buffers.named(model, self._weights.listed())
+        if self._plan is None and any(gather_json(self.transport, bool(self._loaded))):
+            self._start()  # which may have to hand rank 0's weights round
         self._meet()
         tensors = self._differing(buffers)
         own = {name: tensor.clone() for name, tensor in tensors.items()}
         was_averaged, self._is_averaged = self._is_averaged, True
         try:
-            consensus.agree_(tensors, self.transport)
+            consensus.agree_(tensors, buffers, self.transport)
             yield
         finally:
             self._is_averaged = was_averaged
@@ -173,6 +199,7 @@ class Scheme(OptimizerWrapper, ABC):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
 
+    @_on_the_scheme_itself
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's, with this rank's state under "gradcomp". One rank may call it alone."""
         self._settle()
@@ -183,6 +210,7 @@ class Scheme(OptimizerWrapper, ABC):
         ]
         return {**self.optimizer.state_dict(), _KEY: checkpoint.dump(self._label(), streams)}
 
+    @_on_the_scheme_itself
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continues exactly, if every rank loads its own, and otherwise from rank 0's weights.
 
@@ -190,7 +218,7 @@ class Scheme(OptimizerWrapper, ABC):
         """
         loaded = checkpoint.parse(self._label(), state_dict[_KEY]) if _KEY in state_dict else []
         for saved in loaded:
-            if conflict := saved.conflict(self._weights.shapes(), partial=False):
+            if conflict := saved.conflict(self._weights.latest_shapes(), partial=False):
                 raise ValueError(conflict)
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
         if loaded:
@@ -210,7 +238,27 @@ class Scheme(OptimizerWrapper, ABC):
     # The rest.
 
     def _start(self) -> None:
-        method, weights, transport = self.compression, self._weights, self.transport
+        weights, loaded = self._weights, self._loaded
+        agreed, own = self._shake_hands(), None
+        if loaded and agreed.keeps_state and loaded[1].fingerprint == self._fingerprint():
+            own = loaded[1].local or None
+        if own is not None:  # with the tensors of its time; `step` notices any others
+            agreed = dataclasses.replace(agreed, slots=[s for s in agreed.slots if s.name in own])
+        plan = Plan(self.compression, agreed, gradual=False)
+        weights.plan([bucket.layout for bucket in plan.buckets])
+
+        if not agreed.keeps_state:
+            self._copy_from_rank_0(weights.by_name | weights.take_new())
+            self._store = Store()
+        else:
+            weights.take_new(among=loaded[0].shapes if loaded else ())  # which have been loaded
+            self._copy_from_rank_0(weights.take_new() if own is None else {})
+            self._store = Store(loaded[0].local if loaded else self._store.pieces())
+        self._plan, self._steps, self._loaded = plan, agreed.steps, []
+        self._begin(plan, None if own is None else holdings.from_pieces(own, weights.layouts))
+
+    def _shake_hands(self) -> Agreement:
+        method, weights, loaded = self.compression, self._weights, self._loaded
         slots, problem, surveyed = weights.slots(), None, {}
         if not self._steps:  # DDP may have wrapped the model since
             parallel_models.check_model_is_plain(set(weights.listed()))
@@ -219,23 +267,10 @@ class Scheme(OptimizerWrapper, ABC):
         except ValueError as error:
             problem = str(error)
         settings = {"the scheme": self._label(), **method.settings(), **self._settings()}
-        share = functools.partial(gather_json, transport, meter=self._meter)
-        past = Past(self._steps, self._loaded[0] if self._loaded else None, survivor=False)
-        agreed = shake_hands(share, settings, surveyed, slots, weights.frozen(), past, problem)
-        self._plan = plan = Plan(method, agreed, gradual=False)
-        weights.plan([bucket.layout for bucket in plan.buckets])
-        new = weights.take_new()
-        if new or not agreed.keeps_state:
-            copied = new if agreed.keeps_state else weights.by_name
-            broadcast_parameters(consensus.differing(copied, transport), transport=transport)
-
-        pieces, saved = self._store.pieces() if agreed.keeps_state else None, None
-        if self._loaded and agreed.keeps_state:
-            pieces, own = self._loaded[0].local, self._loaded[1]
-            if own.local.keys() == plan.bucket_of.keys() and own.fingerprint == self._fingerprint():
-                saved = holdings.from_pieces(own.local, weights.layouts)
-        self._store, self._steps, self._loaded = Store(pieces), agreed.steps, []
-        self._begin(plan, saved)
+        frozen = set(weights.frozen()).difference(loaded[1].local if loaded else ())
+        share = functools.partial(gather_json, self.transport, meter=self._meter)
+        past = Past(self._steps, loaded[0] if loaded else None, survivor=False)
+        return shake_hands(share, settings, surveyed, slots, frozen, past, problem)
 
     def _stop(self) -> None:
         self._forget()
@@ -260,11 +295,16 @@ class Scheme(OptimizerWrapper, ABC):
         with self._weights.opened() as model:
             holdings.copy(model, to=origin)
         named = {name: each["x"] for name, each in holdings.to_pieces({"x": origin}).items()}
-        if apart := consensus.differing(named, self.transport):
-            broadcast_parameters(apart, transport=self.transport)
+        self._copy_from_rank_0(named)
         return origin
 
+    def _copy_from_rank_0(self, tensors: dict[str, Tensor]) -> None:
+        if tensors and (apart := consensus.differing(tensors, self.transport)):
+            broadcast_parameters(apart, transport=self.transport)
+
     def _has_finite_gradients(self) -> bool:
+        if vars(self).get("found_inf", False):  # a scaler's, from before any clipping
+            return False
         return local_step.are_finite(self._weights.bucket_gradients())
 
     def _label(self) -> str:
@@ -280,6 +320,13 @@ class Scheme(OptimizerWrapper, ABC):
                 f"step the {type(self).__name__}, not the optimizer inside it, "
                 "or this rank would train alone"
             )
+
+
+def _settle_at_exit(alive: weakref.ref[Scheme]) -> None:
+    """A slower rank may still need this one's part of an exchange, as for a last checkpoint."""
+    if (scheme := alive()) is not None:
+        with contextlib.suppress(Exception):  # such as from a transport that has been shut down
+            scheme._settle()
 
 
 class _Statistics:

@@ -40,7 +40,8 @@ class Choco(Damped):
         public = self._origin()
         for bucket in public:
             ops.combine((bucket, [(-1, bucket)]))
-        return {_PUBLIC: public, _APART: holdings.zeros(self._weights.layouts)}
+        apart = holdings.zeros(self._weights.layouts)
+        return {_PUBLIC: public, _APART: apart, **super()._first_holdings()}
 
     def _swap(self, bucket: int, context: Context, codec: Codec | None) -> Swap:
         wide = context.gradients.layout.retyped(context.gradients.layout.state_dtype)

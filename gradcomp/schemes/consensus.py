@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +27,23 @@ def differing(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, 
     return {name: tensors[name].detach() for name in names}
 
 
-def agree_(tensors: Mapping[str, Tensor], transport: Transport) -> None:
-    """Overwrites each with its mean, or if it has none, as a count has not, with rank 0's."""
+def agree_(tensors: Mapping[str, Tensor], buffers: Container[str], transport: Transport) -> None:
+    """Overwrites each with its mean, or if it has none, as a count has not, with rank 0's.
+
+    An overflow in forward spoils a rank's running statistics, so a buffer's mean leaves it out.
+    """
     floats = {name: each for name, each in tensors.items() if each.dtype in DTYPES}
+    guarded = {name: each for name, each in floats.items() if name in buffers}
+    for name, buffer in guarded.items():
+        wide = buffer.to(torch.promote_types(buffer.dtype, torch.float32))
+        floats[name] = torch.stack([wide.nan_to_num(0, 0, 0), wide.isfinite().to(wide.dtype)])
     if floats:
         method = Dense(scaler=False)
         average_(floats, method, transport)
         method.streams.clear()  # frees its buffers now
+    for name, buffer in guarded.items():
+        total, finite = floats[name]
+        buffer.copy_((total / finite).where(finite > 0, buffer))
     if others := {name: each for name, each in tensors.items() if name not in floats}:
         broadcast_parameters(others, transport=transport)
 

@@ -5,14 +5,17 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from gradcomp import ops
 from gradcomp.methods import Method, arguments
-from gradcomp.schemes import pairing
+from gradcomp.schemes import holdings, pairing
 from gradcomp.schemes.base import NamedParameters
 from gradcomp.schemes.gossip import Gossip
+from gradcomp.schemes.holdings import Holdings, Model
 from gradcomp.schemes.pairing import Codec
 from gradcomp.transports import Transport
 
 _RINGS_GAIN = 4 / 3
+_ROUNDED_AWAY = "pull that was rounded away"
 
 
 class Damped(Gossip):
@@ -47,6 +50,23 @@ class Damped(Gossip):
     @abstractmethod
     def _rate_for(self, lost: float) -> float:
         """Given the share of a tensor's squared norm that the codec loses."""
+
+    def _first_holdings(self) -> Holdings:
+        layouts = self._weights.layouts
+        has_halves = any(layout.dtype is not layout.state_dtype for layout in layouts)
+        return {_ROUNDED_AWAY: holdings.zeros(layouts)} if has_halves else {}
+
+    def _pulling(self, model: Model, bucket: int, pull: ops.Terms) -> list[ops.Assignment]:
+        """A damped pull is often too small to change a 16-bit weight, so it adds up beside it."""
+        weights = model[bucket]
+        if weights.dtype is weights.layout.state_dtype or _ROUNDED_AWAY not in self._held:
+            return super()._pulling(model, bucket, pull)
+        rest = self._held[_ROUNDED_AWAY][bucket]
+        return [
+            (rest, [*pull, (1, rest), (1, weights)]),
+            (weights, [(1, rest)]),
+            (rest, [(1, rest), (-1, weights)]),
+        ]
 
     def _rate_on_a_ring(self, codec: Codec) -> float:
         lost = pairing.lost_share(codec, with_residual=True)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -67,8 +64,6 @@ class Gossip(Scheme):
         self._overlap = arguments.flag("overlap", overlap)
         self._flying: tuple[Contexts, list[Trade]] | None = None
         super().__init__(optimizer, method, transport, named_parameters)
-        if overlap:  # registered after the transport's own farewell, so that it runs before that
-            atexit.register(_land_at_exit, weakref.ref(self))
 
     def _first_holdings(self) -> Holdings:
         return {}
@@ -119,12 +114,14 @@ class Gossip(Scheme):
         self._flying = contexts, trades
 
     def _apply_all(self, model: Model) -> None:
-        for weights, kept in zip(model, self._held.pop(_PULL, ())):
-            ops.combine((weights, [(1, kept), (1, weights)]))
+        for bucket, kept in enumerate(self._held.pop(_PULL, ())):
+            ops.combine(*self._pulling(model, bucket, [(1, kept)]))
         for trade in self._land():
             changes, pull = self._hear(trade)
-            weights = model[trade.bucket]
-            ops.combine(*changes, *([(weights, [*pull, (1, weights)])] if pull else ()))
+            ops.combine(*changes, *self._pulling(model, trade.bucket, pull))
+
+    def _pulling(self, model: Model, bucket: int, pull: ops.Terms) -> list[ops.Assignment]:
+        return [(model[bucket], [*pull, (1, model[bucket])])] if pull else []
 
     def _settle(self) -> None:
         for trade in self._land():
@@ -146,10 +143,3 @@ class Gossip(Scheme):
 
     def _forget(self) -> None:
         self._flying = None
-
-
-def _land_at_exit(alive: weakref.ref[Gossip]) -> None:
-    """A neighbour may still need this rank's last message, for a checkpoint."""
-    if (scheme := alive()) is not None:
-        with contextlib.suppress(Exception):  # such as from a transport that has been shut down
-            scheme._land()

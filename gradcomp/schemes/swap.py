@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcomp import ops
-from gradcomp.methods.exchanges import encode, key_for
+from gradcomp.methods.exchanges import call_key, encode, key_for
 from gradcomp.methods.messages import from_messages, to_message
 from gradcomp.protocol import Context, Neighbours, Round, swap_ragged
 from gradcomp.schemes.pairing import Codec
@@ -39,7 +39,8 @@ class Swap:
             ops.flatten(values, feedback, self._ones, flat)
             self._payload = flat.view(torch.uint8)
         else:
-            key = key_for(context, codec.seed)
+            # Draws that differ average out, but under a residual they would part equal models.
+            key = call_key(codec.seed, context.step) if residual else key_for(context, codec.seed)
             self._payload = encode(context, self._coder, values, feedback, key)
         self.own = self._decode([self._payload])  # with the bits that neighbours will get
 

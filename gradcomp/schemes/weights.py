@@ -1,7 +1,7 @@
 """An optimizer's parameters, as the buckets that a scheme works on."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,9 +26,10 @@ class Weights(Parameters):
         self._buckets = [[self.by_name[name] for name in layout.names] for layout in layouts]
         self._planned = {name for layout in layouts for name in layout.names}
 
-    def take_new(self) -> dict[str, Tensor]:
+    def take_new(self, among: Container[str] | None = None) -> dict[str, Tensor]:
         """Those that no earlier call has given, and which ranks may have initialised apart."""
-        new = {name: p for name, p in self.by_name.items() if p not in self._known}
+        listed = ((name, p) for name, p in self.by_name.items() if among is None or name in among)
+        new = {name: p for name, p in listed if p not in self._known}
         self._known.update(new.values())
         return new
 
@@ -37,6 +38,10 @@ class Weights(Parameters):
 
     def shapes(self) -> Shapes:
         return {name: tuple(p.shape) for name, p in self.by_name.items()}
+
+    def latest_shapes(self) -> Shapes:
+        """With any groups that were added since the plan."""
+        return Weights(self._optimizer, self._given_names).shapes()
 
     def has_grown(self) -> bool:
         """Whether a parameter has been added or unfrozen since the plan."""
@@ -52,7 +57,7 @@ class Weights(Parameters):
         intake = Intake()
         model = list(map(intake.take, self.layouts, self._buckets))
         if intake.misfit:
-            raise RuntimeError("the model was cast, moved or resized; call drain() before that")
+            raise RuntimeError("the model was cast or moved; undo that, and call drain() before it")
         with torch.no_grad():
             yield model
             intake.write_back()

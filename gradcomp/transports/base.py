@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -80,6 +81,10 @@ class Transport(ABC):
         for peer, size in zip(peers, sizes):
             sent[peer], received[peer] = len(payload), size
         return self.alltoall(payload.repeat(len(peers)), sent, received, tag)
+
+    def before_closing(self, finish: Callable[[], None]) -> None:
+        """Calls `finish` at the program's end, while it can still wait for a collective."""
+        atexit.register(finish)
 
     def check_threads(self) -> None:  # noqa: B027
         """Raises RuntimeError unless threads other than the main one may use it."""

@@ -5,7 +5,7 @@ MPI's own non-blocking ones cannot sum 16-bit floats or count past 2^31, and may
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -91,6 +91,9 @@ class MPI(Transport):
         for peer, place in zip(peers, room.split(list(sizes))):
             outgoing[peer], incoming[peer] = carried, place
         return self._start(iter([(outgoing, incoming)]), room, payload.device)
+
+    def before_closing(self, finish: Callable[[], None]) -> None:
+        self._channels.last_calls.append(finish)
 
     def check_threads(self) -> None:
         if not self._channels.has_helper():

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from mpi4py import MPI
@@ -39,6 +39,8 @@ class Channel:
 
     One that is `eager` cuts messages so that they need not wait for the receiver.
     """
+
+    last_calls: ClassVar[list[Callable[[], None]]] = []  # before MPI is finalised
 
     def __init__(self, comm: Any, eager: bool = False) -> None:
         self.comm, self._is_eager = comm.Dup(), eager
@@ -183,6 +185,8 @@ def _start_helper() -> None:
                 _move_all()
 
     def leave(*_: object) -> None:
+        while Channel.last_calls:
+            Channel.last_calls.pop()()
         with _changed:
             if not _stopped.is_set():
                 _stopped.set()
