@@ -112,6 +112,17 @@ def test_several_exchanges_are_in_flight_at_once():
     optimizer.drain(model)
 
 
+def test_a_method_that_wrongly_claims_to_pipeline_raises():
+    class Twice(gradcomp.Dense):
+        def exchange(self, context):
+            yield from super().exchange(context)
+            yield from super().exchange(context)
+
+    optimizer = gradcomp.DelayedAveraging(momentum_sgd(Bowl().parameters()), 0, 1, Twice())
+    with pytest.raises(RuntimeError, match="must mark rounds `followed`"):
+        optimizer.step()
+
+
 def test_an_error_in_the_background_is_raised_when_its_exchange_is_due():
     class Broken(gradcomp.Dense):
         def exchange(self, context):

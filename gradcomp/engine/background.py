@@ -49,7 +49,9 @@ class Background:
         def receive() -> None:
             with streams.entered():
                 for flight in sent.result():
-                    flight.complete()
+                    flight.advance()
+                    if not flight.landed:  # its rounds would have no fixed order
+                        raise RuntimeError("a method that pipelines must mark rounds `followed`")
                 contexts.read_status()
             scratch.recycle()
 

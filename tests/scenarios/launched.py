@@ -26,6 +26,7 @@ SECONDS_A_SCENARIO = 120
 
 # Between them these use every kind of round. They also run where a launch is slower.
 OF_EACH_KIND = ["DGC", "PowerSGD", "Threshold-sharded", "Hierarchical"]
+SCHEMES_OF_EACH_KIND = r"\[(delayed|DPSGD)\]|PowerSGD|3LC|differ|behind"
 AMONG_MANY = [
     promises.replicas_agree,
     promises.nothing_leaks,
@@ -36,19 +37,11 @@ AMONG_MANY = [
     training.a_parameter_that_no_rank_uses_stays_put,
 ]
 BORNE_ON_BY_RANKS = (
-    "delays|apart_from_the_rest|broadcast|groups|join_equals|behind|mean_gradient.*(DPSGD|3LC)"
-    r"|in_flight\[(delayed|DCD)\]"
+    "delays|apart_from_the_rest|broadcast|groups|join_equals|mean_gradient.*3LC"
+    r"|mean_gradient\[delayed\]|timing.*PowerSGD"
 )
-# These start many engines, or have 1,000 tensors.
-SLOW = [
-    promises.collectives_follow_buckets_not_tensors,
-    promises.a_checkpoint_of_rank_0_or_another_world_keeps_only_the_step_count,
-    promises.a_checkpoint_from_before_the_first_step_starts_again,
-    promises.a_checkpoint_of_another_model_raises_on_every_rank,
-    promises.checkpoints_from_different_steps_raise_on_every_rank,
-    promises.ranks_that_differ_all_raise,
-    promises.autocast_does_not_reach_the_codec,
-]
+# In a "usual" suite every method meets these, and one of each kind meets the other promises.
+FOR_ALL_METHODS = [promises.replicas_agree, promises.nothing_leaks]
 
 
 def for_methods(functions, names, prefix=""):
@@ -69,7 +62,7 @@ def scenarios(way, suite):
     """By label: a function of a world, and its other arguments.
 
     all: every scenario, with every method.
-    usual: the same, but training loops and the slow promises with one method of each kind.
+    usual: the same, but training loops, schemes and most promises with one method of each kind.
     many: what the number of ranks bears on.
     own: what only this way in has.
     """
@@ -80,23 +73,22 @@ def scenarios(way, suite):
     if suite == "many":
         found = plain(COLLECTIVES) | for_methods(AMONG_MANY, OF_EACH_KIND)
         for registry in [*way_in(way).REGISTRIES, ON_ANY_TRANSPORT]:
-            for label, entry in plain(registry).items():
-                if re.search(BORNE_ON_BY_RANKS, label):
-                    found[label] = entry
+            found |= plain(registry, BORNE_ON_BY_RANKS)
         return found
     names = METHODS if suite.startswith("all") else OF_EACH_KIND
     if suite.endswith("resumed"):
         return for_methods([training.resume_in_the_middle_of_warm_up], names)
-    found = plain(COLLECTIVES) | plain(ON_ANY_TRANSPORT) | for_methods(SLOW, names)
-    found |= for_methods([each for each in PROMISES if each not in SLOW], METHODS)
+    found = plain(COLLECTIVES) | for_methods(PROMISES, names)
+    found |= for_methods(FOR_ALL_METHODS, METHODS)
+    found |= plain(ON_ANY_TRANSPORT, "" if suite == "all" else SCHEMES_OF_EACH_KIND)
     found |= for_methods(PROMISES, ["OneBit-sharded"], prefix="average_: ")
     for registry in way_in(way).REGISTRIES:
         found |= for_methods(registry.for_every_method, names) | plain(registry)
     return found | for_methods([training.train_and_save], names)
 
 
-def plain(registry):
-    return {label: (function,) for label, function in registry.plain.items()}
+def plain(registry, pattern=""):
+    return {label: (each,) for label, each in registry.plain.items() if re.search(pattern, label)}
 
 
 def main(way, suite, folder, only=""):
