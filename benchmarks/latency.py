@@ -6,7 +6,7 @@ python -m benchmarks.latency accuracy --only 'Delay 10, period 5'  15 epochs, on
 python -m benchmarks.latency report                               tables, and docs/latency.png
 
 The ranks share this machine's cores with the emulated network, so a step is padded with sleep to a
-fixed time, as on an accelerator. With --busy it is not, and the batch is 32 times as large.
+fixed time, as on an accelerator. With --busy it is not, and the batch is 8 times as large.
 """
 
 import argparse
@@ -82,6 +82,7 @@ def synchronous(model: nn.Module, optimizer: Any, ranks: Transport) -> tuple[nn.
     if isinstance(ranks, Horovod):
         import horovod.torch as hvd
 
+        model.to(memory_format=torch.contiguous_format)  # it takes no other
         return model, hvd.DistributedOptimizer(optimizer, model.named_parameters())
     from mpi4py import MPI as mpi
 
@@ -113,13 +114,15 @@ def train(
         if step == warm:
             start = time.perf_counter()
         ends = time.perf_counter() + (0 if busy else STEP_MS / 1e3)
-        mine = batch[ranks.rank :: ranks.size].repeat(32 if busy else 1)
+        mine = batch[ranks.rank :: ranks.size].repeat(8 if busy else 1)
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(fashion.normalise(images[mine])), labels[mine])
         time.sleep(max(0, ends - time.perf_counter()))
         loss.backward()
         optimizer.step()
         schedule.step()
+        if ranks.rank == 0 and step % 500 == 499:
+            print(f"step {step + 1}, {time.perf_counter() - start:.0f} s", file=sys.stderr)
     step_ms = 1e3 * (time.perf_counter() - start) / timed
     if hasattr(optimizer, "drain"):
         optimizer.drain(model)
@@ -134,7 +137,7 @@ def work(arguments: argparse.Namespace) -> None:
     ways = RING if arguments.what == "ring" else DELAYED
     for name in arguments.only or ways:
         way = ways[name]
-        if arguments.what == "accuracy":
+        if arguments.what == "accuracy" and name != ALONE:
             way = way[0], way[1], EPOCHS * (len(data["train"][0]) // fashion.BATCH) - way[1]
         result = train(name, way, data, ranks, arguments.busy)
         if ranks.rank == 0:
@@ -175,7 +178,7 @@ def report() -> None:
         print("\n| ms a step | " + " | ".join(cases) + " |\n" + "|---" * len(cases) + "|---|")
         for i, way in enumerate(ways):
             times = [case.get(way, math.nan) for case in cases.values()]
-            print(f"| {way} | " + " | ".join(f"{each:.1f}" for each in times) + " |")
+            print(f"| {way} | " + " | ".join(f"{t:.1f}" if t > 0 else "" for t in times) + " |")
             places = [j + (i + 0.5) / (len(ways) + 1) - 0.43 for j in range(len(cases))]
             axes.bar(places, times, 1 / (len(ways) + 1), label=way)
         axes.set_xticks(range(len(cases)), [name.replace(", ", "\n") for name in cases], fontsize=8)

@@ -94,7 +94,8 @@ def cost(wrap: Callable[..., Any], case: Case) -> tuple[float, float]:
             copies.append(time.process_time() - start)
             start = time.process_time()
             optimizer.step()
-            optimizer._settle() if isinstance(optimizer, DelayedAveraging) else None
+            if isinstance(optimizer, DelayedAveraging):
+                optimizer._settle()  # so that its threads' work counts
             steps.append(time.process_time() - start)
     unit = TIMED * statistics.median(copies[WARM:])
     return (sum(steps[WARM:]) - sum(codec)) / unit, sum(steps[WARM:]) / unit

@@ -1,7 +1,7 @@
 """One bucket's trade with a rank's neighbours."""
 
-from collections import defaultdict
 from collections.abc import Generator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -42,10 +42,10 @@ class Swap:
             # Draws that differ average out, but under a residual they would part equal models.
             key = call_key(codec.seed, context.step) if residual else key_for(context, codec.seed)
             self._payload = encode(context, self._coder, values, feedback, key)
-        self.own = self._decode([self._payload])  # with the bits that neighbours will get
+        self.own = self._decode(self._payload, 1)  # with the bits that neighbours will get
 
     def rounds(self, neighbours: Mapping[int, float]) -> Generator[Round, Tensor, list[Heard]]:
-        """Payloads from neighbours of one weight are decoded together."""
+        """A run of neighbours with one weight is decoded in one pass."""
         context, coder, payload, peers = self._context, self._coder, self._payload, [*neighbours]
         if coder is not None and coder.varies:
             messages = yield from swap_ragged(to_message(coder, payload, self._layout), peers)
@@ -55,20 +55,16 @@ class Swap:
             shares = None if coder is None else coder.sizes(self._layout)
             room = context.scratch(sum(sizes), torch.uint8)
             answer = yield Neighbours(payload, shares, peers=peers, sizes=sizes, room=room)
-        pairs = zip(neighbours.values(), answer.view(len(peers), len(payload)))
-        if coder is None:
-            return [Heard(weight, self._decode([theirs])) for weight, theirs in pairs]
-        groups: dict[float, list[Tensor]] = defaultdict(list)
-        for weight, theirs in pairs:
-            groups[weight].append(theirs)
-        return [Heard(weight * len(each), self._decode(each)) for weight, each in groups.items()]
+        weights = neighbours.values()
+        runs = [[w] for w in weights] if coder is None else [[*r] for _, r in groupby(weights)]
+        parts = answer.split([len(run) * len(payload) for run in runs])
+        return [Heard(sum(run), self._decode(part, len(run))) for run, part in zip(runs, parts)]
 
-    def _decode(self, payloads: list[Tensor]) -> Segments:
-        context, layout, count = self._context, self._layout, len(payloads)
-        joined = torch.cat(payloads) if count > 1 else payloads[0]
+    def _decode(self, payloads: Tensor, count: int) -> Segments:
+        context, layout = self._context, self._layout
         if self._coder is None:
-            return layout.parts(joined.view(layout.dtype))
+            return layout.parts(payloads.view(layout.dtype))
         wide = layout.retyped(layout.state_dtype)  # or sums over the ranks would not cancel
         mean = wide.parts(context.scratch(wide.numel, wide.dtype))
-        self._coder.decode(joined, count, mean, count, self._ones, context.status)
+        self._coder.decode(payloads, count, mean, count, self._ones, context.status)
         return mean
