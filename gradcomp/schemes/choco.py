@@ -9,7 +9,7 @@ from gradcomp.schemes.damped import Damped
 from gradcomp.schemes.gossip import Trade
 from gradcomp.schemes.holdings import Holdings
 from gradcomp.schemes.pairing import Codec
-from gradcomp.schemes.swap import Swap
+from gradcomp.schemes.swap import Swap, wide_scratch
 from gradcomp.segments import State
 
 # The copy is negated so that a codec can add it as it would a residual. Their difference from the
@@ -44,9 +44,7 @@ class Choco(Damped):
         return {_PUBLIC: public, _APART: apart, **super()._first_holdings()}
 
     def _swap(self, bucket: int, context: Context, codec: Codec | None) -> Swap:
-        wide = context.gradients.layout.retyped(context.gradients.layout.state_dtype)
-        unsent = wide.parts(context.scratch(wide.numel, wide.dtype))
-        return Swap(context, codec, State(self._held[_PUBLIC][bucket], unsent))
+        return Swap(context, codec, State(self._held[_PUBLIC][bucket], wide_scratch(context)))
 
     def _hear(self, trade: Trade) -> tuple[Sequence[ops.Assignment], ops.Terms]:
         public, apart = (self._held[piece][trade.bucket] for piece in (_PUBLIC, _APART))

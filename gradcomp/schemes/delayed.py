@@ -64,11 +64,12 @@ class DelayedAveraging(Scheme):
         return {"delay": self._delay, "period": self._period}
 
     def _begin(self, plan: Plan, saved: Holdings | None) -> None:
-        # The weights less the anchor are what has not been sent yet.
-        self._held = {_ANCHOR: saved[_ANCHOR] if saved else self._origin()}
         self._background = Background(self.compression, plan, self._link, self._store, self._meter)
-        for piece, own in (saved or {}).items():
-            if saved and piece.startswith(_OWN):
+        # The weights less the anchor are what has not been sent yet.
+        saved = saved or {_ANCHOR: self._origin()}
+        self._held = {_ANCHOR: saved[_ANCHOR]}
+        for piece, own in saved.items():
+            if piece.startswith(_OWN):
                 update = self._new_update(due=int(piece.removeprefix(_OWN)))
                 holdings.copy(own, to=update.own)
                 holdings.copy(saved[f"{_MEAN}{update.due}"], to=update.mean)

@@ -1,7 +1,6 @@
 """Which methods a scheme can use, and how much their codecs lose."""
 
 import torch
-from torch import Tensor
 
 from gradcomp import ops
 from gradcomp.methods import Method, PerLayer, RandomK, SignSGD, Threshold
@@ -58,21 +57,19 @@ def codec_for(method: Method, slot: Slot, step: int) -> Codec | None:
         return None
     if isinstance(method, PerLayer):
         return codec_for(method.method_for(slot), slot, step)
-    is_coded = isinstance(method, Codec) and method.route(slot) != method.exchange_small
-    return method if isinstance(method, Codec) and is_coded else None
+    if isinstance(method, Codec) and method.route(slot) != method.exchange_small:
+        return method
+    return None
 
 
 def lost_share(codec: Codec, with_residual: bool) -> float:
     """Of the squared norm of normal noise."""
     generator = torch.Generator("cpu").manual_seed(0)
     values = torch.randn(_PROBE, generator=generator, dtype=torch.float32, device="cpu")
-    given, decoded, old, new = (Segments.of([x]) for x in (values, *_zeros_like(values, 3)))
+    given = Segments.of([values])
+    decoded, old, new = (Segments.of([torch.zeros_like(values)]) for _ in range(3))
     coder = codec.coder(given.layout)
     payload = values.new_empty(sum(coder.sizes(given.layout)), dtype=torch.uint8)
     coder.encode(given, ops.Feedback([1.0], State(old, new) if with_residual else None), 0, payload)
     coder.decode(payload, 1, decoded, 1, [1.0], values.new_zeros(1, dtype=torch.int32))
     return float((decoded.tensors[0] - values).square().sum() / values.square().sum())
-
-
-def _zeros_like(values: Tensor, count: int) -> list[Tensor]:
-    return [torch.zeros_like(values) for _ in range(count)]

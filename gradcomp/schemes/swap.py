@@ -64,7 +64,13 @@ class Swap:
         context, layout = self._context, self._layout
         if self._coder is None:
             return layout.parts(payloads.view(layout.dtype))
-        wide = layout.retyped(layout.state_dtype)  # or sums over the ranks would not cancel
-        mean = wide.parts(context.scratch(wide.numel, wide.dtype))
+        mean = wide_scratch(context)  # or sums over the ranks would not cancel
         self._coder.decode(payloads, count, mean, count, self._ones, context.status)
         return mean
+
+
+def wide_scratch(context: Context) -> Segments:
+    """Room for the context's tensors in the type of state, for this step alone."""
+    layout = context.gradients.layout
+    wide = layout.retyped(layout.state_dtype)
+    return wide.parts(context.scratch(wide.numel, wide.dtype))
