@@ -10,18 +10,17 @@ import gc
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor
 
 import gradcomp
 from benchmarks import shapes
 from gradcomp.ops.backend import REFERENCE, cpu_backend
-from gradcomp.transports import Handle, Lone, Transport
-from gradcomp.transports.base import Finished
+from gradcomp.transports import Lone
+from gradcomp.transports.replay import Replay
 
 Make = Callable[..., gradcomp.Method]
 
@@ -83,45 +82,6 @@ CASES = {
         [(32, 32 + i % 64) for i in range(1000)], options={"min_numel": 0}
     ),
 }
-
-
-class Replay(Transport):
-    """Rank 0 of many, whose peers are its own earlier payloads: all the decoding, no network."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._gathered: dict[str, Tensor] = {}
-        self._turn: dict[str, int] = {}
-        self._scattered: dict[str, list[Tensor]] = defaultdict(list)  # by bucket
-
-    @property
-    def rank(self) -> int:
-        return 0
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    def allreduce(self, payload: Tensor, tag: str) -> Handle:
-        return Finished(payload)
-
-    def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
-        # What was scattered has the form of what the owners of the shards would send back.
-        if scattered := self._scattered[tag.rpartition(".")[0]]:
-            return Finished(scattered.pop(0))
-        if len(payload) <= 8:  # a length, which must be this step's
-            return Finished(payload.repeat(self._size))
-        if len(self._gathered.get(tag, [()])[0]) != len(payload):
-            self._gathered[tag] = payload.repeat(self._size, 1)
-        self._turn[tag] = (self._turn.get(tag, 0) + 1) % self._size
-        self._gathered[tag][self._turn[tag]] = payload
-        return Finished(self._gathered[tag].flatten())
-
-    def alltoall(
-        self, payload: Tensor, sent: Sequence[int], received: Sequence[int], tag: str
-    ) -> Handle:
-        self._scattered[tag.rpartition(".")[0]].append(payload)
-        return Finished(payload[: sent[0]].repeat(self._size))
 
 
 class Bench:

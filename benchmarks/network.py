@@ -13,6 +13,11 @@ import subprocess
 import sys
 import time
 
+from gradcomp.planning.units import bits_a_second
+
+MPIRUN_ON_LOOPBACK = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+MPIRUN_ON_LOOPBACK += ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+
 _MAC = "02:00:00:00:00:01"  # of every interface, so that none needs ARP
 _SETTINGS = {
     "ip_forward": "1",
@@ -35,6 +40,21 @@ def run(ranks: int, round_trip_ms: float, rate: str, command: list[str]) -> str:
     apart = ["unshare", "--net", "--mount", "--map-root-user", "--pid", "--fork", "--kill-child"]
     inside = [sys.executable, "-m", "benchmarks.network", str(ranks), str(round_trip_ms), rate]
     return subprocess.check_output([*apart, "--mount-proc", *inside, *command], text=True)
+
+
+def run_pair(rate: str, command: list[str], round_trip_ms: float = 0) -> str:
+    """As `run`, for two ranks. The rate "loopback" puts both in one namespace, with no limit."""
+    if rate != "loopback":
+        return run(2, round_trip_ms, rate, command)
+    return subprocess.check_output(on_loopback("none", [*MPIRUN_ON_LOOPBACK, *command]), text=True)
+
+
+def on_loopback(rate: str, command: list[str]) -> list[str]:
+    """The command in a namespace of its own, where all traffic together is held to `rate`."""
+    throttle = 'tc qdisc add dev lo root tbf rate "$0" burst 512kb latency 100ms'
+    script = f'ip link set lo up && {"true" if rate == "none" else throttle} && exec "$@"'
+    namespace = ["unshare", "--net", "--map-root-user", "sh", "-c", script, rate]
+    return [*namespace, "env", "GLOO_SOCKET_IFNAME=lo", *command]
 
 
 def _shell(script: str, namespace: str | None = None) -> None:
@@ -70,7 +90,9 @@ def _connect(rank: int, delay_ms: float, rate: str) -> None:
         host,
     )
     if rate != "none":
-        _shell(f"tc qdisc add dev uplink root tbf rate {rate} burst 8kb limit 16mb", host)
+        # What passes in 0.6 ms. With less, the timers of a fast link would fill a core.
+        burst = max(8192, round(bits_a_second(rate) / 8 * 0.6e-3))
+        _shell(f"tc qdisc add dev uplink root tbf rate {rate} burst {burst} limit 16mb", host)
 
 
 def _launch(ranks: int, round_trip_ms: float, rate: str, command: list[str]) -> int:

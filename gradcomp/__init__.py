@@ -40,6 +40,7 @@ from gradcomp.methods import (
     TopK,
     UnbiasedSparse,
 )
+from gradcomp.planning.auto import Auto
 from gradcomp.schemes import DCD, DPSGD, Choco, DeepSqueeze, DelayedAveraging, Topology
 from gradcomp.stats import LayerStats, Stats
 
@@ -51,6 +52,7 @@ __all__ = [
     "FP16",
     "QSGD",
     "Atomo",
+    "Auto",
     "Choco",
     "Codec",
     "DeepSqueeze",

@@ -6,7 +6,7 @@ import ctypes
 import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Saved:
     shapes: Shapes
     local: Pieces
     fingerprint: int
+    choice: str = ""  # what an adviser has decided
 
     def conflict(self, shapes: Shapes, partial: bool) -> str | None:
         """Why this is not the state of tensors with `shapes`, which if `partial` are only some."""
@@ -104,7 +105,7 @@ def _copy(saved: Saved) -> Saved:
         for name, pieces in saved.local.items()
     }
     shapes = {name: tuple(shape) for name, shape in saved.shapes.items()}
-    return Saved(saved.rank, saved.world_size, saved.steps, shapes, local, saved.fingerprint)
+    return replace(saved, shapes=shapes, local=local)
 
 
 def _checksum(streams: Sequence[Saved]) -> int:

@@ -58,6 +58,10 @@ class Slot:
         return self.shape.numel()
 
     @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
     def row_shape(self) -> torch.Size:
         """A row is what lies under one index of the first dimension, or all of a vector."""
         shape = self.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 
 
@@ -62,19 +62,16 @@ class Stats(_Bytes):
         for name, entry in entries:
             rows.append(
                 (
-                    # A name with control characters must not move the cursor or break the table.
-                    name if name.isprintable() else repr(name),
+                    name,
                     format_bytes(entry.gradient_bytes),
                     format_bytes(entry.payload_bytes),
                     f"{entry.ratio:.1f}x",
                     f"{entry.residual_norm:.3g}",
                 )
             )
-        width = max(len(row[0]) for row in rows)
-        lines = [row[0].ljust(width) + "".join(cell.rjust(11) for cell in row[1:]) for row in rows]
         return "\n".join(
             [
-                *lines,
+                format_table(rows, left=(0,)),
                 f"{self.steps} steps, {self.skipped_steps} skipped; "
                 f"{format_bytes(self.wire_bytes)} on the wire "
                 f"(dense ring allreduce: {format_bytes(self.dense_wire_bytes)})",
@@ -90,6 +87,20 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.1f} TB"
+
+
+def format_table(rows: Sequence[Sequence[str]], left: Collection[int]) -> str:
+    """The columns in `left` are aligned left, and the others right."""
+    # A name with control characters must not move the cursor or break the table.
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "   ".join(
+            cell.ljust(width) if i in left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in rows
+    )
 
 
 def _numbers(entry: _Bytes) -> dict[str, float]:

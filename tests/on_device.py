@@ -20,7 +20,8 @@ from tests.scenarios import schemes
 from tests.scenarios.world import METHODS, SHAPES, World, assert_same, build, noise, through_a_file
 
 needs_gpu = pytest.mark.skipif(TENSORS_ON.type != "cuda", reason="a rehearsal has no GPU")
-BUILT_IN = [name for name in METHODS if name != "Int8"]
+# Auto plans for its device, so its results differ from one to another.
+BUILT_IN = [name for name in METHODS if name not in ("Int8", "Auto")]
 LOW_RANK = ("PowerSGD", "PerLayer")  # whose sums are in another order
 LONG_ENOUGH = 50_000_000  # cycles, for the host to run well ahead
 

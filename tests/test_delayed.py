@@ -21,7 +21,7 @@ OPTIMIZERS = {
     "momentum": momentum_sgd,
     "AdamW": functools.partial(AdamW, lr=0.05),
 }
-USABLE = [name for name in METHODS if name not in TEMPORAL | VOTING]
+USABLE = [name for name in METHODS if name not in {"Auto", *TEMPORAL, *VOTING}]
 
 
 def rate(step):

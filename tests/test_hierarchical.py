@@ -27,7 +27,7 @@ def gradients(rank, step):
 
 
 @pytest.mark.parametrize("size", [4, 5])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "Auto"])
 def test_nodes_act_as_the_inner_methods_ranks(name, size):
     count = -(-size // 2)
 

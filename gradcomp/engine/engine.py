@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Callable
 
 from gradcomp import checkpoint
 from gradcomp.checkpoint import Saved, Shapes
+from gradcomp.engine.adviser import Advised
 from gradcomp.engine.handshake import Past, gather_json, shake_hands
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import Plan
@@ -26,6 +28,8 @@ class Engine:
 
     def __init__(self, method: Method, source: Source, transport: Transport) -> None:
         self.method, self.source, self.transport = method, source, transport
+        self._adviser = method.adviser(source) if isinstance(method, Advised) else None
+        self._running = method  # or the one that its adviser has named
         self._connect()
         self._store = Store()
         self._meter = Meter()
@@ -43,28 +47,43 @@ class Engine:
 
     def ready(self, name: str) -> None:
         """Backward has finished this gradient, so its bucket may be able to leave."""
+        if self._adviser is not None:
+            self._adviser.notice_gradient(name)
         if self._step is None and self._plan and self._settings == self.method.settings():
             self._step = self._begin(self._plan)
         if self._step is not None:
             self._step.ready(name)
 
-    def finish(self) -> Outcome:
-        """Completes the exchange. State changes only if `commit` follows."""
+    def finish(self, before_loss: Callable[[], None] = lambda: None) -> Outcome:
+        """Completes the exchange. State changes only if `commit` follows.
+
+        It calls `before_loss` before it overwrites the gradients with anything but their mean.
+        """
+
+        def complete(step: Step, stale: bool) -> Outcome | None:
+            if not self._running.is_exact:
+                before_loss()
+            return step.finish(stale)
+
         if self not in self.method.streams:
             self.method.streams.append(self)
         step, self._step = self._step, None
+        advice_is_due = self._adviser is not None and self._adviser.notice_exchange()
         outcome = None
         if self._plan is not None:
             stale = (
                 self._claims
+                or advice_is_due
                 or self._settings != self.method.settings()
                 or self.source.changed(self._plan.bucket_of.keys())
             )
-            outcome = (step or self._begin(self._plan)).finish(stale)
+            outcome = complete(step or self._begin(self._plan), stale)
         if outcome is None:
-            outcome = self._begin(self._shake_hands()).finish(stale=False)
+            outcome = complete(self._begin(self._shake_hands()), stale=False)
         if outcome is None:
             raise RuntimeError("a gradient's shape, type or device is not its parameter's")
+        if self._adviser is not None:
+            self._adviser.notice_result()
         self._untaken = outcome
         if not outcome.finite:
             self.drop()
@@ -122,7 +141,7 @@ class Engine:
         self.drop()
         self._store.drop()
         return Step(
-            self.method, plan, self.steps, self.source, self._link, self._store, self._meter
+            self._running, plan, self.steps, self.source, self._link, self._store, self._meter
         )
 
     def _shake_hands(self) -> Plan:
@@ -146,6 +165,9 @@ class Engine:
         frozen = self.source.frozen()
         past = Past(self.steps, self._loaded, self._survivor)
         agreed = shake_hands(share, settings, surveyed, slots, frozen, past, problem)
+        if self._adviser is not None:
+            loaded = self._loaded.choice if self._loaded else None
+            self._running = self._adviser.advise(agreed.slots, loaded, self._link, self._meter)
 
         pieces = self._loaded.local if self._loaded else self._store.pieces()
         self._store = Store(pieces if agreed.keeps_state else None)
@@ -153,7 +175,7 @@ class Engine:
         self.steps, self._loaded, self._survivor = agreed.steps, None, False
         self._place = self.transport.rank, self.transport.size
         self._meter.settle()
-        self._plan = Plan(self.method, agreed, self.source.gradual)
+        self._plan = Plan(self._running, agreed, self.source.gradual)
         return self._plan
 
     def _adopt(self, shapes: Shapes) -> None:
@@ -179,8 +201,8 @@ class Engine:
     def snapshot(self) -> Saved | None:
         if self._claims or self._loaded is not None or not self._shapes:
             return self._loaded
-        mark = self.source.fingerprint()
-        return Saved(*self._place, self.steps, self._shapes, self._store.pieces(), mark)
+        mark, choice = self.source.fingerprint(), self._adviser.choice if self._adviser else ""
+        return Saved(*self._place, self.steps, self._shapes, self._store.pieces(), mark, choice)
 
     def match(self, unclaimed: list[Saved]) -> None:
         if self._shapes:

@@ -1,6 +1,7 @@
 """Fuses tensors into buckets."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gradcomp.engine.handshake import Agreement
@@ -26,7 +27,7 @@ class Plan:
     def __init__(self, method: Method, agreed: Agreement, gradual: bool) -> None:
         self.channel = f"gradcomp.{agreed.channel}"  # keeps these collectives apart from any others
         self.nodes, self.overlaps = agreed.nodes, method.overlaps
-        self.buckets = _fuse(method, agreed.slots[::-1], gradual)
+        self.buckets = _buckets(method, agreed.slots[::-1], gradual)
         self.scratch = Scratch()
         self.bucket_of = {
             name: number
@@ -35,19 +36,36 @@ class Plan:
         }
 
 
-def _fuse(method: Method, slots: Sequence[Slot], gradual: bool) -> list[Bucket]:
-    groups: list[tuple[Route, list[int]]] = []
-    filling: dict[object, tuple[list[int], int]] = {}  # an open bucket and its bytes, by kind
-    for position, slot in enumerate(slots):
-        route = method.route(slot)
-        kind, nbytes = (route, slot.dtype, slot.device), slot.numel * slot.dtype.itemsize
+def fuse(tensors: Iterable[tuple[Hashable, int, float]]) -> list[list[int]]:
+    """The positions in each bucket, in the order in which the buckets fill.
+
+    Each tensor gives its kind, its bytes, and the most that a bucket may hold with it.
+    """
+    groups: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}  # an open bucket and its bytes, by kind
+    for position, (kind, nbytes, limit) in enumerate(tensors):
         members, held = filling.get(kind, ([], 0))
-        usual = _BUCKET_BYTES if gradual or slot.device.type == "cpu" else _WHOLE_ON_GPU
-        is_full = held + nbytes > (method.bucket_bytes or usual) and not method.is_inseparable(slot)
-        if not members or is_full:
+        if not members or held + nbytes > limit:
             members, held = [], 0
-            groups.append((route, members))
+            groups.append(members)
         members.append(position)
         filling[kind] = members, held + nbytes
-    groups.sort(key=lambda group: group[1][-1])
-    return [Bucket(Layout([slots[i] for i in members]), route) for route, members in groups]
+    return sorted(groups, key=lambda members: members[-1])
+
+
+def usual_bucket_bytes(slot: Slot, gradual: bool) -> int:
+    return _BUCKET_BYTES if gradual or slot.device.type == "cpu" else _WHOLE_ON_GPU
+
+
+def _buckets(method: Method, slots: Sequence[Slot], gradual: bool) -> list[Bucket]:
+    def limit(slot: Slot) -> float:
+        if method.is_inseparable(slot):
+            return math.inf
+        return method.bucket_bytes or usual_bucket_bytes(slot, gradual)
+
+    routes = list(map(method.route, slots))
+    groups = fuse(
+        ((route, slot.dtype, slot.device), slot.nbytes, limit(slot))
+        for slot, route in zip(slots, routes)
+    )
+    return [Bucket(Layout([slots[i] for i in members]), routes[members[0]]) for members in groups]

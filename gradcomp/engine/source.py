@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradcomp.protocol import Momentum
 from gradcomp.segments import Slot
@@ -17,6 +18,7 @@ class Source(Protocol):
     gain: float  # multiplies the gradients as they are read
     partial: bool  # whether a step may hold only some of the tensors that have state
     gradual: bool  # whether gradients are announced one by one, during backward
+    optimizer_class: type[Optimizer] | None  # of what will use the results, if that is known
 
     def slots(self) -> list[Slot]:
         """Every tensor, in the model's order. Asked at each handshake."""

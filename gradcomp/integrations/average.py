@@ -57,6 +57,7 @@ class _Tensors:
     gain = 1.0
     partial = False
     gradual = False
+    optimizer_class: type[torch.optim.Optimizer] | None = None
 
     def __init__(self, method: Method, transport: Transport) -> None:
         self.tensors: dict[str, Tensor] = {}

@@ -88,7 +88,7 @@ class _Member:
             type(optimizer),
             names,
             only=names.__contains__,
-            rewinds=not method.is_exact,
+            rewinds=True,
         )
         self._handles = hooks.follow_steps(optimizer, self.session, self._complete)
         if sgd.is_sgd(type(optimizer)):  # fused, it would be handed gradients that are still scaled

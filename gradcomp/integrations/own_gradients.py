@@ -9,7 +9,11 @@ from torch import Tensor
 class OwnGradients:
     def __init__(self) -> None:
         self._buffers: dict[Tensor, Tensor] = {}  # by parameter, from step to step
-        self._kept: dict[Tensor, Tensor] = {}
+        self._kept: dict[Tensor, Tensor] | None = None
+
+    def forget(self) -> None:
+        """`restore` does nothing until the next `keep`."""
+        self._kept = None
 
     @torch.no_grad()
     def keep(self, parameters: Iterable[Tensor]) -> None:
@@ -26,6 +30,8 @@ class OwnGradients:
 
     @torch.no_grad()
     def restore(self, parameters: Iterable[Tensor]) -> None:
+        if self._kept is None:
+            return
         for parameter in parameters:
             own, result = self._kept.get(parameter), parameter.grad
             if own is None or own.is_sparse or result is None:

@@ -27,7 +27,7 @@ class Parameters:
         optimizer: Optimizer,
         names: Mapping[Tensor, str],
         scale: LossScale,
-        is_sgd: bool,
+        optimizer_class: type[Optimizer],
         sums: bool,
         only: Callable[[Tensor], bool] | None,
     ) -> None:
@@ -35,7 +35,8 @@ class Parameters:
         self.outdated = False  # set when a bucket has left with a gradient that changed afterwards
         self.assumed_scale: float | None = None  # the loss scale that the last exchange took out
         self._optimizer, self._given_names = optimizer, names
-        self._scale, self._is_sgd = scale, is_sgd
+        self.optimizer_class: type[Optimizer] | None = optimizer_class
+        self._scale, self._is_sgd = scale, sgd.is_sgd(optimizer_class)
         self._list()
 
     def slots(self) -> list[Slot]:

@@ -26,7 +26,7 @@ class Session:
 
     Args:
         only: Picks the optimizer's parameters that it exchanges.
-        rewinds: Whether it keeps this rank's own gradients, for `rewind`.
+        rewinds: Whether it keeps this rank's own gradients, for `rewind`. A plain mean needs none.
     """
 
     def __init__(
@@ -42,10 +42,10 @@ class Session:
     ) -> None:
         self._is_sgd, self._stepper = sgd.is_sgd(optimizer_class), sgd.MomentumStepper(optimizer)
         self._scale = LossScale(method.scaler, optimizer)
-        self.parameters = Parameters(optimizer, names, self._scale, self._is_sgd, sums, only)
+        self.parameters = Parameters(optimizer, names, self._scale, optimizer_class, sums, only)
         _retire_predecessors(method, self.parameters)
         self.engine = Engine(method, self.parameters, transport)
-        self._own = OwnGradients() if rewinds else None
+        self._rewinds, self._own = rewinds, OwnGradients()
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._sends_early = True
         self._finished: dict[Tensor, Mark] = {}  # gradients as backward left them
@@ -91,9 +91,8 @@ class Session:
         self._sends_early, self._finished = not edited, {}
         self._forget()
 
-        if self._own is not None:
-            self._own.keep(parameters.listed())
-        self._outcome = outcome = self.engine.finish()
+        self._own.forget()
+        self._outcome = outcome = self.engine.finish(self._keep_own)
         for name, result in outcome.replaced.items():
             parameters.by_name[name].grad = _like(parameters.by_name[name], result)
         stateful = {parameters.by_name[name] for name in self.engine.stateful() | outcome.voted}
@@ -105,8 +104,7 @@ class Session:
         """
         outcome, self._outcome = self._outcome, None
         untouched = self._results.release() if outcome is not None and outcome.finite else []
-        if self._own is not None:
-            self._own.restore(untouched)
+        self._own.restore(untouched)
         return bool(untouched)
 
     def stand_by(self) -> None:
@@ -140,6 +138,10 @@ class Session:
         """The last exchange will not be stepped."""
         self.engine.drop()
         self._forget()
+
+    def _keep_own(self) -> None:
+        if self._rewinds:
+            self._own.keep(self.parameters.listed())
 
     def _forget(self) -> None:
         self._results.close()

@@ -53,7 +53,7 @@ class Atomo(Coded):
 
     def exchange(self, context: Context) -> Exchange:
         layout = context.gradients.layout
-        if self.is_sharded(context):
+        if self.is_sharded(context.gradients.layout, context.size):
             pieces = layout.derived(Shards, context.size, context.rank).layout
             pays = sum(_lengths(pieces, self.rank)) < layout.nbytes
         else:

@@ -58,6 +58,7 @@ class Method(ABC):
 
     is_exact = False  # whether every result is the plain mean
     needs_shapes = False  # whether it could not take the model as one vector
+    nests = True  # whether another method, or a scheme, can hold it
     # Whether its state is complete when it yields its last round, the only one not `followed`.
     pipelines = False
 

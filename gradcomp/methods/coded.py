@@ -72,14 +72,14 @@ class Coded(Method):
         """`gathered_cost` is allgather's traffic over a dense allreduce's."""
         return ranks > 4 or (ranks > 2 and gathered_cost > 0.25)
 
-    def is_sharded(self, context: Context) -> bool:
+    def is_sharded(self, layout: Layout, ranks: int) -> bool:
         """It must not depend on a bucket's tensors, or a new plan could strand a shard's state."""
         if self._exchange_choice is not None:
             return self._exchange_choice == "sharded"
-        layout = context.gradients.layout
         fraction = self.coder(layout).bits / 8 / layout.dtype.itemsize
-        return self.prefers_sharded(context.size, context.size * fraction / 2)
+        return self.prefers_sharded(ranks, ranks * fraction / 2)
 
     def send(self, context: Context, coder: Coder) -> Exchange:
-        exchange = exchange_sharded if self.is_sharded(context) else exchange_gathered
+        sharded = self.is_sharded(context.gradients.layout, context.size)
+        exchange = exchange_sharded if sharded else exchange_gathered
         return exchange(context, coder, *self.feedback(context), self.seed)

@@ -93,7 +93,8 @@ class EntireModel(Wrapper):
         method, mean = self.inner, context.gradients
         assert isinstance(method, Coded)
         is_dense = context.step < method.warmup_steps or mean.layout.numel < method.min_numel
-        if is_dense or method.is_sharded(context):  # which has a second encoding already
+        # The sharded exchange has a second encoding already.
+        if is_dense or method.is_sharded(context.gradients.layout, context.size):
             return
         coder, scale = method.coder(mean.layout), context.loss_scale()
         kept = context.state("mean residual") if method.error_feedback else None

@@ -67,6 +67,10 @@ def check_inner(outer: Method, inner: object) -> None:
     name = type(outer).__name__
     if not isinstance(inner, Method):
         raise TypeError(f"{name} takes methods, such as gradcomp.DGC(), not {inner!r}")
+    if not inner.nests:
+        raise ValueError(
+            f"{type(inner).__name__} plans the whole exchange, so {name} cannot hold it"
+        )
     if inner.scaler is not None:
         raise ValueError(f"give scaler= to {name}, and not to the methods inside it")
 

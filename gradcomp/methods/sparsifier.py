@@ -47,7 +47,7 @@ class Sparsifier(Coded):
         """Whether its payloads move no more than a ring allreduce of the bucket."""
         layout = context.gradients.layout
         payload_bytes = sum(coder.sizes(layout))
-        if self.is_sharded(context):
+        if self.is_sharded(layout, context.size):
             return payload_bytes < layout.nbytes
         return gathering_pays(context, payload_bytes / layout.nbytes)
 

@@ -20,7 +20,9 @@ def check_keeps_values(method: Method, scheme: str) -> None:
     check_method(method)
     for part in all_within(method):
         name = type(part).__name__
-        if isinstance(part, SignSGD):
+        if not part.nests:
+            reason = "it plans for gradients that leave during backward; name a method"
+        elif isinstance(part, SignSGD):
             reason = "a vote has no magnitude; use ScaledSign"
         elif isinstance(part, Temporal) or getattr(part, "momentum", None):
             reason = "its momentum would come on top of the optimizer's; use a method with none"

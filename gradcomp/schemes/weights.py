@@ -17,7 +17,9 @@ from gradcomp.segments import Layout
 
 class Weights(Parameters):
     def __init__(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
-        super().__init__(optimizer, names, LossScale(False), is_sgd=False, sums=False, only=None)
+        super().__init__(
+            optimizer, names, LossScale(False), optimizer_class=Optimizer, sums=False, only=None
+        )
         self._known: set[Tensor] = set()
         self.plan([])
 

@@ -96,6 +96,20 @@ def ten_batches_four_to_a_step(world, name):
         assert_close(run(model, optimizer, [world.rank]), expected)
 
 
+@scenario()
+def auto_measures_the_real_link(world):
+    """`Net` is too small to compress, so whatever is measured, the result is the plain mean."""
+
+    def loss_of(model, rank, step):
+        return model(rank, step, heads=[(rank + step) % 3])
+
+    check(world, method := gradcomp.Auto(), loss_of)
+    (decision,) = method.decisions()
+    assert decision.facts.link.measured
+    assert decision.facts.family == "SGD"
+    assert world.gather(method.explain(show=False)) == [str(decision)] * world.size
+
+
 # The user's optimizer.
 
 OPTIMIZERS = {

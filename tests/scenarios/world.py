@@ -16,6 +16,7 @@ from gradcomp.segments import Layout, Slot
 # What a method cannot be made without.
 NEEDED = {
     "Threshold": {"tau": 0.5},
+    "Auto": {"bandwidth": "1Mbit", "optimizer": "SGD"},  # tests/test_auto.py lets it measure
     **{name: {"momentum": 0.9} for name in ("Signum", "QDiff", "EstK")},
     "GradiVeQ": {"sampling_steps": 2, "projecting_steps": 2},  # so that scenarios see both phases
     "DoubleSqueeze": {"inner": gradcomp.QSGD(2, elias=True, min_numel=0), "min_numel": 8192},

@@ -1,0 +1,88 @@
+"""Trains on Fashion-MNIST over slow links, and times the way to dense training's accuracy.
+
+python -m benchmarks.time_to_accuracy [--tasks ...] [--rates ...] [--only NAME ...] [--seeds ...]
+
+Two ranks train under DDP. Each run adds a line to --results, from which benchmarks/auto_report.py
+makes the table and the plot. --only also takes the methods that Auto chooses from,
+to check their accuracy.
+"""
+
+import argparse
+import itertools
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradcomp
+from benchmarks import contenders, fashion
+from benchmarks.tasks import TASKS
+from gradcomp.planning.ladder import RUNGS
+
+RESULTS = Path("build/time_to_accuracy.jsonl")
+EPOCHS, TESTS = 3, 18  # the time that the tests take is not counted
+
+
+def train(task: str, name: str, seed: int) -> dict[str, object]:
+    data, ranks = fashion.load(), gradcomp.transports.TorchDistributed()
+    images, labels = data["train"]
+    torch.manual_seed(seed)
+    plain, _, optimizer = TASKS[task]()
+    method = None if name in contenders.PEERS else _method(name)
+    wrap = partial(contenders.compressed, method) if method else contenders.PEERS[name]
+    model = wrap(plain, optimizer)
+    steps = EPOCHS * (len(images) // fashion.BATCH)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+    curve, seconds = [], 0.0
+    batches = fashion.batches(len(images), EPOCHS, torch.Generator().manual_seed(seed))
+    for _ in range(TESTS):
+        start = time.perf_counter()
+        for batch in itertools.islice(batches, steps // TESTS):
+            mine = batch[ranks.rank :: ranks.size]
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(fashion.normalise(images[mine])), labels[mine])
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        seconds += time.perf_counter() - start
+        accuracy = torch.tensor(fashion.accuracy(plain, data, ranks) / ranks.size)
+        dist.all_reduce(accuracy)
+        curve.append([round(seconds, 2), round(accuracy.item(), 2)])
+    return {"curve": curve, "plan": method.explain(show=False) if name == "Auto" else None}
+
+
+def _method(name: str) -> gradcomp.Method:
+    return gradcomp.Auto() if name == "Auto" else RUNGS[name].make()
+
+
+def main() -> None:
+    names = [*contenders.PEERS, "Auto"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", default=["cnn", "transformer"], choices=TASKS)
+    parser.add_argument("--rates", nargs="+", default=["100mbit", "1gbit"], help="or loopback")
+    parser.add_argument("--only", nargs="+", default=names, choices=[*names, *RUNGS])
+    parser.add_argument("--seeds", nargs="+", default=[0], type=int)
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--store", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+
+    if arguments.store:
+        contenders.connect(arguments.store)
+        (rate,) = arguments.rates
+        for task, seed, name in itertools.product(arguments.tasks, arguments.seeds, arguments.only):
+            run = {"task": task, "rate": rate, "name": name, "seed": seed}
+            run |= train(task, name, seed)
+            if dist.get_rank() == 0:
+                fashion.record(arguments.results, run)
+        dist.destroy_process_group()
+        return
+    for rate in arguments.rates:
+        contenders.launch("benchmarks.time_to_accuracy", rate, ["--rates", rate])
+
+
+if __name__ == "__main__":
+    main()

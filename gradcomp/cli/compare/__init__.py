@@ -1,0 +1,1 @@
+"""`python -m gradcomp compare`: what every method would cost for one model and link."""

@@ -1,0 +1,119 @@
+"""Loads the user's model, and times a step of it with no communication."""
+
+import functools
+import pkgutil
+import runpy
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradcomp.cli import CommandError
+from gradcomp.planning.stopwatch import Stopwatch
+from gradcomp.planning.timeline import Pace
+from gradcomp.segments import Slot
+
+_TIMED_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Workload:
+    slots: list[Slot]
+    gradients: dict[str, Tensor]
+    optimizer: Optimizer
+    pace: Pace | None  # None if there were no inputs to run the model on
+
+
+def load(
+    spec: str, shape: Sequence[int] | None, optimizer_name: str | None, device: torch.device
+) -> Workload:
+    model, inputs, optimizer = _parts(spec, _make(spec))
+    trained = {name: p for name, p in model.to(device).named_parameters() if p.requires_grad}
+    if not any(parameter.numel() for parameter in trained.values()):
+        raise CommandError(f"{spec} has no trainable parameters")
+    if optimizer_name == "adam":
+        optimizer = AdamW(trained.values())
+    elif optimizer_name or optimizer is None:
+        optimizer = SGD(trained.values(), momentum=0.9)
+    if shape is not None:
+        inputs = torch.randn(*shape, dtype=next(iter(trained.values())).dtype)
+
+    pace = None
+    if inputs is not None:
+        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+        pace = _time(model, inputs, optimizer, trained)
+    try:
+        slots = [Slot.of(name, parameter) for name, parameter in trained.items()]
+    except (TypeError, ValueError) as error:
+        raise CommandError(str(error)) from error
+    gradients = {
+        name: 1e-3 * torch.randn_like(p.detach()) if p.grad is None else p.grad.to_dense()
+        for name, p in trained.items()
+    }
+    return Workload(slots, gradients, optimizer, pace)
+
+
+def _make(spec: str) -> object:
+    place, _, name = spec.rpartition(":")
+    if not (place and name):
+        raise CommandError(f"name the model as module:factory or file.py:factory, not {spec!r}")
+    try:
+        if place.endswith(".py"):
+            sys.path.insert(0, str(Path(place).resolve().parent))  # as if Python ran it
+            factory = runpy.run_path(place)[name]
+        else:
+            factory = pkgutil.resolve_name(spec)
+    except (ImportError, AttributeError, KeyError, ValueError) as error:
+        raise CommandError(f"cannot load {spec}: {type(error).__name__}: {error}") from error
+    return factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+
+
+def _parts(spec: str, made: object) -> tuple[nn.Module, Any, Optimizer | None]:
+    model, *rest = made if isinstance(made, tuple | list) and made else [made]
+    inputs = [each for each in rest if not isinstance(each, Optimizer)]
+    if not isinstance(model, nn.Module) or len(inputs) > 1:
+        raise CommandError(
+            f"{spec} must give a model, (model, inputs) or (model, inputs, optimizer), with "
+            f"several inputs in a tuple or dict; it gave {type(made).__name__}"
+        )
+    optimizer = next((each for each in rest if isinstance(each, Optimizer)), None)
+    return model, next(iter(inputs), None), optimizer
+
+
+def _time(
+    model: nn.Module, inputs: Any, optimizer: Optimizer, trained: Mapping[str, nn.Parameter]
+) -> Pace:
+    watch, device = Stopwatch(), next(iter(trained.values())).device
+    for name, parameter in trained.items():
+        parameter.register_post_accumulate_grad_hook(functools.partial(watch.notice, name))
+    for group in optimizer.param_groups:  # the loss is made up, and would lead anywhere
+        group["lr"] = 0.0
+    for _ in range(1 + _TIMED_STEPS):
+        optimizer.zero_grad()
+        _loss(model, inputs).backward()
+        watch.stop(device)
+        watch.start()
+        optimizer.step(lambda: 0.0)
+    return watch.pace
+
+
+def _loss(model: nn.Module, inputs: Any) -> Tensor:
+    try:
+        if isinstance(inputs, Mapping):
+            output = model(**inputs)
+        else:
+            output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CommandError(f"the model could not run on its input: {error}") from error
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        output = output["loss"]
+    ends = [each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
+    if not ends:
+        raise CommandError("the model's output holds no tensor that depends on its parameters")
+    return torch.stack([end.float().square().mean() for end in ends]).sum()

@@ -1,0 +1,1 @@
+"""Predicts what a method costs on a link, and chooses among methods."""

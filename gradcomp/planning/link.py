@@ -1,0 +1,122 @@
+"""What a link costs, and how that is measured."""
+
+import statistics
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcomp.engine.flight import Flight, ring_bytes
+from gradcomp.engine.meter import Meter
+from gradcomp.planning.units import format_rate, format_seconds
+from gradcomp.protocol import AllReduce, Round
+from gradcomp.transports import Transport
+
+USUAL_LATENCY = 1e-4  # of a local network
+
+_SMALLEST_PROBE, _LARGEST_PROBE = 64 << 10, 32 << 20  # bytes
+_LONG_ENOUGH = 0.02  # seconds, for a probe to show the bandwidth
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where the network's threads share cores with training, traffic also takes time from it."""
+
+    bandwidth: float  # bits a second that each rank can send
+    latency: float  # seconds for one hop of a ring, which takes a round trip
+    taken_by_byte: float = 0.0  # seconds of the training thread
+    taken_by_hop: float = 0.0
+    measured: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{format_rate(self.bandwidth)} with a latency of {format_seconds(self.latency)}, "
+            f"{'measured' if self.measured else 'as given'}"
+        )
+
+
+def measure_link(transport: Transport, device: torch.device, nbytes: int, meter: Meter) -> Link:
+    """All of two or more ranks call it together. It sends at most about `nbytes` at a time."""
+    probe, hops = _Probe(transport, device, meter), 2 * (transport.size - 1)
+    least = 4 * transport.size  # bytes, so that every hop carries some
+    delay = probe.agreed(statistics.median(probe.seconds(least) for _ in range(7)))
+
+    size, largest = _SMALLEST_PROBE, min(nbytes, _LARGEST_PROBE)
+    while size < largest and probe.agreed(probe.seconds(size)) < _LONG_ENOUGH + 4 * delay:
+        size = min(4 * size, largest)
+    whole = probe.agreed(statistics.median(probe.seconds(size) for _ in range(3)))
+    sending, wire_bytes = max(whole - delay, whole / 10), ring_bytes(size, transport.size)
+
+    taken_by_small = taken_by_large = 0.0
+    if device.type == "cpu":
+        taken_by_small, taken_by_large = probe.taken(least, delay), probe.taken(size, whole)
+    return Link(
+        bandwidth=8 * wire_bytes / sending,
+        latency=delay / hops,
+        taken_by_byte=max(0.0, taken_by_large - taken_by_small) / wire_bytes,
+        taken_by_hop=taken_by_small / hops,
+        measured=True,
+    )
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class _Probe:
+    def __init__(self, transport: Transport, device: torch.device, meter: Meter) -> None:
+        self._transport, self._device, self._meter = transport, device, meter
+        self._zeros = torch.zeros(0, dtype=torch.float32, device=device)
+
+    def agreed(self, seconds: float) -> float:
+        """The ranks' mean, which has the same bits on all."""
+        own = torch.tensor([seconds], dtype=torch.float64, device=self._device)
+        return float(self._sum(own).complete()) / self._transport.size
+
+    def seconds(self, nbytes: int) -> float:
+        """Of an allreduce."""
+        payload = self._payload(nbytes)
+        start = time.perf_counter()
+        self._sum(payload).complete()
+        wait_for(self._device)
+        return time.perf_counter() - start
+
+    def taken(self, nbytes: int, seconds: float) -> float:
+        """What an allreduce that lasts `seconds` takes from a thread that is busy meanwhile."""
+        window, losses = 1.5 * seconds, []
+        for _ in range(3):
+            payload = self._payload(nbytes)
+            start = time.perf_counter()
+            flight = self._sum(payload)
+            worked = _work(window, flight.answered)
+            flight.complete()
+            losses.append(time.perf_counter() - start - worked)
+        return min(seconds, self.agreed(statistics.median(losses)))
+
+    def _payload(self, nbytes: int) -> Tensor:
+        if len(self._zeros) < nbytes // 4:
+            self._zeros = self._zeros.new_zeros(nbytes // 4)
+            wait_for(self._device)
+        return self._zeros[: nbytes // 4]
+
+    def _sum(self, payload: Tensor) -> Flight[Tensor]:
+        def exchange() -> Generator[Round, Tensor, Tensor]:
+            return (yield AllReduce(payload))
+
+        return Flight(exchange(), self._transport, "gradcomp.probe", self._meter)
+
+
+def _work(seconds: float, poll: Callable[[], object]) -> float:
+    """Stays busy for so long, as backward would. Returns how much of that time it had a core."""
+    values, worked = torch.ones(16384, dtype=torch.float32, device="cpu"), 0.0
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        start = time.thread_time()
+        for _ in range(8):
+            values.sqrt_()
+        worked += time.thread_time() - start
+        poll()
+    return worked
