@@ -8,22 +8,20 @@ benchmarks/auto_report.py makes the tables.
 
 import argparse
 import gc
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import gradcomp
-from benchmarks import contenders, fashion
+from benchmarks import contenders, fashion, ways
 from benchmarks.tasks import TASKS
 from gradcomp.cli.compare import rows, workload
 from gradcomp.engine.meter import Meter
 from gradcomp.planning.link import measure_link
 
 RESULTS = Path("build/auto_steps.jsonl")
-ALONE = "no communication"
+ALONE, BARRIER = "no communication", "barrier"
 SECONDS = {"language_model": 5.0}  # for each contender; by default 2
 
 
@@ -38,17 +36,12 @@ def predict(task: str, names: list[str]) -> dict[str, float]:
 
 
 def measure(task: str, names: list[str]) -> dict[str, object]:
-    def run(wrap: Callable[..., torch.nn.Module]) -> contenders.Run:
-        model, inputs, optimizer = TASKS[task]()
-        for group in optimizer.param_groups:  # the labels are random, and must not kill the units
-            group["lr"] /= 100
-        return wrap(model, optimizer), inputs, optimizer
-
     predicted, auto = predict(task, names), gradcomp.Auto()
     methods = {"Auto": auto} | {name: rows.METHODS[name]() for name in names}
-    wraps = {ALONE: contenders.alone, **contenders.PEERS}
-    wraps |= {name: partial(contenders.compressed, method) for name, method in methods.items()}
-    runs = {name: run(wrap) for name, wrap in wraps.items()}
+    make = TASKS[task]
+    runs = {ALONE: make(), BARRIER: ways.barrier(make())}
+    runs |= {name: way(make()) for name, way in contenders.PEERS.items()}
+    runs |= {name: ways.ddp(method, make()) for name, method in methods.items()}
     steps = contenders.median_steps(runs, SECONDS.get(task, 2.0))
     (decision,) = auto.decisions()
     predicted["Auto"] = 1e3 * decision.seconds

@@ -1,4 +1,4 @@
-"""PyTorch's own ways to average under DDP, and gradcomp's beside them."""
+"""PyTorch's own ways to average under DDP, and how contenders are started and timed."""
 
 import os
 import statistics
@@ -14,57 +14,41 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import gradcomp
 from benchmarks import network
-
-Optimizer = torch.optim.Optimizer
-Run = tuple[nn.Module, torch.Tensor, Optimizer]
+from benchmarks.tasks import Task
 
 _TURNS = 10
 
 
-def alone(model: nn.Module, _: Optimizer) -> nn.Module:
-    return model
+def plain_ddp(
+    task: Task, hook: Callable | None = None, state: object = None, **options: int
+) -> Task:
+    model = DistributedDataParallel(task[0], **options)
+    if hook is not None:
+        model.register_comm_hook(state, hook)
+    return model, *task[1:]
 
 
-def dense(model: nn.Module, _: Optimizer) -> nn.Module:
-    return DistributedDataParallel(model)
-
-
-def fp16_hook(model: nn.Module, _: Optimizer) -> nn.Module:
-    model = DistributedDataParallel(model)
-    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    return model
-
-
-def powersgd_hook(rank: int, model: nn.Module, _: Optimizer) -> nn.Module:
+def powersgd_hook(rank: int, task: Task) -> Task:
     """It starts as early as it can, and has one bucket, since with several it hangs on Gloo."""
-    model = DistributedDataParallel(model, bucket_cap_mb=1000)
     state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return model
+    return plain_ddp(task, powerSGD_hook.powerSGD_hook, state, bucket_cap_mb=1000)
 
 
-def compressed(method: gradcomp.Method, model: nn.Module, optimizer: Optimizer) -> nn.Module:
-    model = DistributedDataParallel(model)
-    gradcomp.register_ddp_hook(model, optimizer, method)
-    return model
-
-
-PEERS: dict[str, Callable[[nn.Module, Optimizer], nn.Module]] = {
-    "dense": dense,
-    "fp16 hook": fp16_hook,
+PEERS: dict[str, Callable[[Task], Task]] = {
+    "dense": plain_ddp,
+    "fp16 hook": partial(plain_ddp, hook=default_hooks.fp16_compress_hook),
     "PowerSGD hook, rank 1": partial(powersgd_hook, 1),
     "PowerSGD hook, rank 4": partial(powersgd_hook, 4),
 }
 
 
-def median_steps(runs: Mapping[str, Run], seconds: float, warm: int = 5) -> dict[str, float]:
+def median_steps(runs: Mapping[str, Task], seconds: float, warm: int = 5) -> dict[str, float]:
     """Each run's median step in ms. They take turns, so that noise falls on all alike, and each is
     given about `seconds` after its `warm` steps.
     """
 
-    def timed(run: Run, steps: int) -> list[float]:
+    def timed(run: Task, steps: int) -> list[float]:
         (model, inputs, optimizer), times = run, []
         dist.barrier()
         for _ in range(steps):
@@ -77,6 +61,9 @@ def median_steps(runs: Mapping[str, Run], seconds: float, warm: int = 5) -> dict
             times.append(time.perf_counter() - start)
         return times
 
+    for *_, optimizer in runs.values():  # the labels are random, and must not kill the units
+        for group in optimizer.param_groups:
+            group["lr"] /= 100
     paces = torch.tensor([timed(run, warm)[-1] for run in runs.values()])
     dist.broadcast(paces, 0)
     counts = [max(3, round(seconds / pace)) for pace in paces.tolist()]
@@ -88,7 +75,7 @@ def median_steps(runs: Mapping[str, Run], seconds: float, warm: int = 5) -> dict
 
 
 def launch(module: str, rate: str, options: list[str], round_trip_ms: float = 0) -> None:
-    """Runs `module` as two ranks, with this program's options, then `options` and --store."""
+    """Tasks `module` as two ranks, with this program's options, then `options` and --store."""
     with tempfile.TemporaryDirectory() as folder:
         worker = [sys.executable, "-m", module, *sys.argv[1:], *options]
         print(

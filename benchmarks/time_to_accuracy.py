@@ -10,7 +10,6 @@ to check their accuracy.
 import argparse
 import itertools
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradcomp
-from benchmarks import contenders, fashion
+from benchmarks import contenders, fashion, ways
 from benchmarks.tasks import TASKS
 from gradcomp.planning.ladder import RUNGS
 
@@ -30,10 +29,9 @@ def train(task: str, name: str, seed: int) -> dict[str, object]:
     data, ranks = fashion.load(), gradcomp.transports.TorchDistributed()
     images, labels = data["train"]
     torch.manual_seed(seed)
-    plain, _, optimizer = TASKS[task]()
+    plain, *_ = made = TASKS[task]()
     method = None if name in contenders.PEERS else _method(name)
-    wrap = partial(contenders.compressed, method) if method else contenders.PEERS[name]
-    model = wrap(plain, optimizer)
+    model, _, optimizer = ways.ddp(method, made) if method else contenders.PEERS[name](made)
     steps = EPOCHS * (len(images) // fashion.BATCH)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
@@ -81,7 +79,7 @@ def main() -> None:
         dist.destroy_process_group()
         return
     for rate in arguments.rates:
-        contenders.launch("benchmarks.time_to_accuracy", rate, ["--rates", rate])
+        contenders.launch(__spec__.name, rate, ["--rates", rate])
 
 
 if __name__ == "__main__":

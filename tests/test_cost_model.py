@@ -19,7 +19,7 @@ SHAPES = {"a": (600, 400), "b": (64, 32, 5, 5), "c": (900, 300)}
 
 
 def approx(seconds):
-    return pytest.approx(seconds, abs=1e-3)  # which leaves room for the census and the hooks
+    return pytest.approx(seconds, abs=5e-3)  # which leaves room for the census and the hooks
 
 
 def bucket(name, codec, *megabytes):

@@ -6,8 +6,8 @@ import operator
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from gradcomp.engine.store import Store
 from gradcomp.protocol import Round
@@ -27,20 +27,15 @@ class Meter:
         self._lock = threading.Lock()  # exchanges may run on threads of their own
 
     def coding(self) -> AbstractContextManager[None]:
-        return self._timed("codec_seconds")
+        return _Timer(self, "codec_seconds")
 
     def waiting(self) -> AbstractContextManager[None]:
         """It counts only where it holds training up."""
-        return nullcontext() if this_thread.is_beside_training else self._timed("wait_seconds")
+        return nullcontext() if this_thread.is_beside_training else _Timer(self, "wait_seconds")
 
-    @contextmanager
-    def _timed(self, total: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            with self._lock:
-                vars(self.totals)[total] += time.perf_counter() - start
+    def add_time(self, total: str, seconds: float) -> None:
+        with self._lock:
+            vars(self.totals)[total] += seconds
 
     def sent(self, wire_bytes: int) -> None:
         self.totals.collectives += 1
@@ -89,3 +84,16 @@ class Meter:
         return dataclasses.replace(
             self.totals, layers=layers, residual_norm=norm, state_bytes=store.nbytes()
         )
+
+
+@dataclasses.dataclass(slots=True)
+class _Timer:
+    meter: Meter
+    total: str
+    start: float = 0.0
+
+    def __enter__(self) -> None:
+        self.start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.meter.add_time(self.total, time.perf_counter() - self.start)

@@ -18,6 +18,7 @@ class Source(Protocol):
     gain: float  # multiplies the gradients as they are read
     partial: bool  # whether a step may hold only some of the tensors that have state
     gradual: bool  # whether gradients are announced one by one, during backward
+    keeps_copy: bool  # whether it copies the gradients before an exchange that is lossy
     optimizer_class: type[Optimizer] | None  # of what will use the results, if that is known
 
     def slots(self) -> list[Slot]:

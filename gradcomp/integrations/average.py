@@ -56,7 +56,7 @@ class _Tensors:
     sums = False
     gain = 1.0
     partial = False
-    gradual = False
+    gradual = keeps_copy = False
     optimizer_class: type[torch.optim.Optimizer] | None = None
 
     def __init__(self, method: Method, transport: Transport) -> None:

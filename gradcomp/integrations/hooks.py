@@ -125,16 +125,23 @@ def remove_all(handles: Iterable[RemovableHandle]) -> None:
         handle.remove()
 
 
+def uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    """torch's own guard is slow, so it is used only when tracing."""
+    guarded = torch.compiler.disable(function)
+
+    def call(*arguments: Any) -> None:
+        (guarded if is_dynamo_compiling() else function)(*arguments)
+
+    return call
+
+
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """Also keeps it from being compiled. That guard is slow, so it is used only when tracing."""
+    """Also keeps it from being compiled."""
     bound: Any = method
     owner, function = weakref.ref(bound.__self__), bound.__func__
 
     def call(*arguments: Any) -> None:
-        if is_dynamo_compiling():
-            untraced(*arguments)
-        elif (alive := owner()) is not None:
+        if (alive := owner()) is not None:
             function(alive, *arguments)
 
-    untraced = torch.compiler.disable(call)
-    return call
+    return uncompiled(call)

@@ -21,6 +21,7 @@ class Parameters:
     gain = 1.0
     partial = False
     gradual = True
+    keeps_copy = False
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.parallel import distributed
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from gradcomp.integrations.hooks import remove_all
+from gradcomp.integrations.hooks import remove_all, uncompiled
 from gradcomp.integrations.parallel_models import ddp_models_with
 
 _PRIVATE_NAMES = (
@@ -54,6 +54,8 @@ class StandIn:
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
+        begin = uncompiled(lambda _: listener.begin_backward())
+        self.hook_outputs = uncompiled(lambda output: _hook_outputs(begin, output))
 
     def prepare_for_backward(self, _: object) -> None:
         self.listener.arm()
@@ -136,14 +138,14 @@ def _watch_outputs(ddp: DistributedDataParallel, _: object, output: object) -> N
     if (stand_in := stand_in_of(ddp)) and torch.is_grad_enabled():
         stand_in.listener.accumulating = not ddp.require_backward_grad_sync
         if ddp.require_backward_grad_sync:
-            torch.compiler.disable(_hook_outputs)(stand_in.listener, output)
+            stand_in.hook_outputs(output)
 
 
-def _hook_outputs(listener: Listener, output: object) -> None:
+def _hook_outputs(hook: Callable[[Tensor], None], output: object) -> None:
     tensor: Tensor
     for tensor in distributed._find_tensors(output):
         if tensor.grad_fn is not None:
-            tensor.register_hook(torch.compiler.disable(lambda _: listener.begin_backward()))
+            tensor.register_hook(hook)
 
 
 # What `join` calls on the model.

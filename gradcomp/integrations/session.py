@@ -45,7 +45,7 @@ class Session:
         self.parameters = Parameters(optimizer, names, self._scale, optimizer_class, sums, only)
         _retire_predecessors(method, self.parameters)
         self.engine = Engine(method, self.parameters, transport)
-        self._rewinds, self._own = rewinds, OwnGradients()
+        self.parameters.keeps_copy, self._own = rewinds, OwnGradients()
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._sends_early = True
         self._finished: dict[Tensor, Mark] = {}  # gradients as backward left them
@@ -140,7 +140,7 @@ class Session:
         self._forget()
 
     def _keep_own(self) -> None:
-        if self._rewinds:
+        if self.parameters.keeps_copy:
             self._own.keep(self.parameters.listed())
 
     def _forget(self) -> None:

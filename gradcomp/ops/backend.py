@@ -31,15 +31,20 @@ def cpu_backend() -> str:
 
 def cpu_kernels() -> _native.Kernels:
     """For work that has no reference, the baseline stands in for that."""
-    chosen = _native.supported.get(cpu_backend(), _native.supported["baseline"])
-    return _native.Kernels(chosen, torch.get_num_threads())
+    return _cpu_kernels(cpu_backend(), torch.get_num_threads())
+
+
+@functools.cache
+def _cpu_kernels(name: str, threads: int) -> _native.Kernels:
+    return _native.Kernels(_native.supported.get(name, _native.supported["baseline"]), threads)
 
 
 def kernels_for(like: Layout | Tensor) -> _native.Kernels | None:
     """None means the plain-torch reference."""
     device = like.device
     if device.type == "cpu":
-        return None if cpu_backend() == REFERENCE else cpu_kernels()
+        name = cpu_backend()
+        return None if name == REFERENCE else _cpu_kernels(name, torch.get_num_threads())
     reason = cuda.obstacle(device) if device.type == "cuda" else "it has no kernels for that device"
     if reason is None:
         return cuda.kernels_on(device)

@@ -182,9 +182,8 @@ class _Planner(Adviser):
         auto = self._auto
         link = Link(bandwidth, USUAL_LATENCY if auto.latency is None else auto.latency)
         pace = assumed_pace(slots, auto.backward, self._source.gradual)
-        return Facts(
-            ranks, family, link, pace, assumed_speeds(LADDERS[family], self._largest.device)
-        )
+        speeds = assumed_speeds(LADDERS[family], self._largest.device)
+        return Facts(ranks, family, link, pace, speeds, self._source.keeps_copy)
 
     def _measure(
         self,
@@ -205,7 +204,7 @@ class _Planner(Adviser):
             for rung in own
         }
         pace = replace(watch.pace, step=max(statistics.median(steps), watch.pace.backward))
-        return Facts(transport.size, family, link, pace, speeds)
+        return Facts(transport.size, family, link, pace, speeds, self._source.keeps_copy)
 
 
 def _write(premises: object, decision: Decision) -> str:

@@ -21,6 +21,7 @@ class Facts:
     link: Link
     pace: Pace
     speeds: Mapping[str, Speed]  # of the family's ladder, mildest first
+    keeps_copy: bool = False  # of all gradients, if any is compressed
 
 
 class Estimator:
@@ -55,6 +56,9 @@ class Estimator:
 
     def seconds(self, assignment: Sequence[str], bucket_bytes: int) -> float:
         facts = self._facts
-        return step_seconds(
+        seconds = step_seconds(
             self.works(assignment, bucket_bytes), facts.link, facts.ranks, facts.pace
         )
+        if facts.keeps_copy and any(rung != "Dense" for rung in assignment):
+            seconds += sum(self._sizes) * facts.speeds["Dense"].by_element / 2  # which makes two
+        return seconds

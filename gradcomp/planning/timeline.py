@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gradcomp.planning.link import Link
 
-_SECONDS_A_TENSOR = 30e-6  # about what hooks and checks take in Python
+# About what hooks and checks take in Python, once backward has emptied the caches.
+_SECONDS_A_STEP, _SECONDS_A_BUCKET, _SECONDS_A_TENSOR = 1e-3, 1e-3, 3e-5
 
 
 class Transfer(NamedTuple):
@@ -48,7 +49,8 @@ def step_seconds(works: Sequence[Work], link: Link, ranks: int, pace: Pace) -> f
     while flights := [flight for flight in flights if not flight.landed]:
         for flight in flights:
             flight.advance()
-    return pace.step - pace.backward + clock.now + tensors * _SECONDS_A_TENSOR
+    python = _SECONDS_A_STEP + len(works) * _SECONDS_A_BUCKET + tensors * _SECONDS_A_TENSOR
+    return pace.step - pace.backward + clock.now + python
 
 
 def wire_bytes(works: Iterable[Work]) -> float:
