@@ -228,6 +228,49 @@ def test_another_bandwidth_overrules_a_checkpoint():
         fast.load_state_dict(slow.state_dict())
         step(fast, transport, 1)
         assert set(rungs(fast).values()) == {"Dense"} != set(rungs(slow).values())
+        assert local_state(slow) and not local_state(fast)
+
+    run_in_threads(2, work)
+
+
+def test_a_resumed_run_with_too_much_momentum_plans_afresh():
+    def run(transport, momentum, saved=None):
+        weight, method = torch.ones(300, 300, requires_grad=True), Auto("1Mbit")
+        if saved:
+            method.load_state_dict(saved)
+        optimizer = gradcomp.DistributedOptimizer(SGD([weight], 0.1, momentum), method, transport)
+        weight.sum().backward()
+        optimizer.step()
+        return method
+
+    def work(transport):
+        first = run(transport, 0.9)
+        assert first.decisions()[0].rungs() != ["FP16"]
+        assert run(transport, 0.99, first.state_dict()).decisions()[0].rungs() == ["FP16"]
+
+    run_in_threads(2, work)
+
+
+def test_a_name_that_comes_back_larger_is_planned_again():
+    def work(transport):
+        method = Auto("1Mbit")
+        for number, (shape, rung) in enumerate([((4,), "Dense"), ((300, 300), "FP16")]):
+            step(method, transport, number, {"a": shape})
+            assert rungs(method) == {"a": rung}
+
+    run_in_threads(2, work)
+
+
+def test_the_order_of_backward_comes_from_a_rank_that_has_one():
+    def work(transport):
+        weight, method = torch.ones(300, 300, requires_grad=True), Auto()
+        optimizer = gradcomp.DistributedOptimizer(SGD([weight], 0.1), method, transport)
+        for _ in range(4):
+            optimizer.zero_grad()
+            if transport.rank == 1:
+                weight.sum().backward()
+            optimizer.step()
+        assert method.decisions()[0].facts.pace.ready
 
     run_in_threads(2, work)
 

@@ -11,8 +11,10 @@ from gradcomp.cli.main import main
 from tests.launch import launch
 
 MODELS = """
-import torch
+import dataclasses, os, torch
 from torch import nn
+
+Box = dataclasses.make_dataclass("Box", ["logits"])
 
 def bare():
     return nn.Sequential(nn.Linear(200, 300), nn.ReLU(), nn.Linear(300, 10))
@@ -30,6 +32,17 @@ class Odd(nn.Module):
 
 def odd():
     return Odd(), {"tokens": torch.arange(9)}
+
+class Boxed(nn.LazyLinear):
+    cls_to_become = None
+    def forward(self, inputs):
+        return Box(super().forward(inputs))
+
+def lazy():
+    return Boxed(100)
+
+def only_on_rank_0():
+    return number() if os.environ["OMPI_COMM_WORLD_RANK"] == "1" else whole()
 
 def frozen():
     return bare().requires_grad_(False)
@@ -94,6 +107,7 @@ def test_every_method_has_a_row(compare, tmp_path):
         (["some_models:bare"], False),
         (["some_models.py:bare", "--input", "(4, 200)"], True),
         (["some_models:odd"], True),
+        (["some_models:lazy", "--input", "4x200"], True),
     ],
 )
 def test_other_factories(compare, arguments, was_run, monkeypatch):
@@ -113,6 +127,10 @@ def test_other_factories(compare, arguments, was_run, monkeypatch):
         ("some_models:other", "no attribute 'other'"),
         ("absent.py:bare", "absent.py"),
         ("some_models:number", "it gave int"),
+        ("some_models:lazy", "need --input"),
+        ("torch.nn:Linear", "called with no arguments"),
+        ("some_models:odd --optimizer AdamW", "does not support sparse"),
+        ("some_models:bare --json .", "is a folder"),
         ("some_models:frozen", "no trainable parameters"),
         ("some_models:bare --bandwidth 100", "give its unit"),
         ("some_models:bare --latency 20", "with its unit"),
@@ -139,6 +157,13 @@ def test_under_a_launcher_it_measures_the_link(tmp_path):
         True,
     )
     assert output.count("Wrote") == 1
+
+
+def test_a_mistake_on_one_rank_ends_all(tmp_path):
+    (tmp_path / "some_models.py").write_text(MODELS)
+    command = ["-m", "gradcomp", "compare", "some_models:only_on_rank_0", "--device=cpu"]
+    status, output = launch("mpirun", 2, *command, cwd=tmp_path, timeout=120)
+    assert status and "error: on rank 1," in output and "killed after" not in output, output
 
 
 def test_alone_it_needs_a_bandwidth(compare):

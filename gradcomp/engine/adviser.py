@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.source import Source
@@ -9,6 +10,11 @@ from gradcomp.methods import Method
 from gradcomp.protocol import Context, Exchange
 from gradcomp.segments import Slot
 from gradcomp.transports import Transport
+
+
+class Advice(NamedTuple):
+    method: Method
+    keeps_state: bool  # False if what an earlier method has left would not fit this one
 
 
 class Adviser(ABC):
@@ -31,8 +37,8 @@ class Adviser(ABC):
     @abstractmethod
     def advise(
         self, slots: Sequence[Slot], loaded: str | None, transport: Transport, meter: Meter
-    ) -> Method:
-        """All ranks call it after each handshake, and must get the same method.
+    ) -> Advice:
+        """All ranks call it after each handshake, and must get the same advice.
 
         `loaded` is the `choice` in this rank's checkpoint, if it has just loaded one.
         """

@@ -165,12 +165,13 @@ class Engine:
         frozen = self.source.frozen()
         past = Past(self.steps, self._loaded, self._survivor)
         agreed = shake_hands(share, settings, surveyed, slots, frozen, past, problem)
+        fits = True
         if self._adviser is not None:
-            loaded = self._loaded.choice if self._loaded else None
-            self._running = self._adviser.advise(agreed.slots, loaded, self._link, self._meter)
+            held = self._loaded.choice if self._loaded else None
+            self._running, fits = self._adviser.advise(agreed.slots, held, self._link, self._meter)
 
         pieces = self._loaded.local if self._loaded else self._store.pieces()
-        self._store = Store(pieces if agreed.keeps_state else None)
+        self._store = Store(pieces if agreed.keeps_state and fits else None)
         self._shapes = {**(self._loaded.shapes if self._loaded else self._shapes), **shapes}
         self.steps, self._loaded, self._survivor = agreed.steps, None, False
         self._place = self.transport.rank, self.transport.size

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gradcomp.engine import Source, gather_json
-from gradcomp.engine.adviser import Advised, Adviser
+from gradcomp.engine.adviser import Advice, Advised, Adviser
 from gradcomp.engine.meter import Meter
 from gradcomp.engine.plan import usual_bucket_bytes
-from gradcomp.methods import Dense, Method
+from gradcomp.methods import Dense
 from gradcomp.methods.base import Options
 from gradcomp.planning import units
 from gradcomp.planning.decision import Decision, Layer
@@ -36,8 +36,8 @@ _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "Adam"}
 class Auto(Advised):
     """Gives each layer the mildest compression that makes the step about as short as it can be.
 
-    Its first three steps go dense while it times them. It then measures the link and the codecs,
-    and keeps to its plan, which checkpoints carry.
+    Its first three exchanges are dense, while it times the steps. It then measures the link and
+    the codecs, and keeps to its plan, which checkpoints carry.
 
     Args:
         bandwidth: Such as "1Gbit", or bits a second. With it nothing is measured, and the plan is
@@ -103,7 +103,7 @@ class _Watched(Dense):
 
 
 class _Planner(Adviser):
-    """A layer's method never changes under it, so no residual is left behind."""
+    """A layer keeps its method for as long as its state, so no residual is left behind."""
 
     def __init__(self, auto: Auto, source: Source) -> None:
         self._auto, self._source = auto, source
@@ -126,51 +126,48 @@ class _Planner(Adviser):
 
     def advise(
         self, slots: Sequence[Slot], loaded: str | None, transport: Transport, meter: Meter
-    ) -> Method:
+    ) -> Advice:
         auto, watch = self._auto, self._watch if loaded is None else None
         self._watch = None
         if transport.size == 1 or not slots:
             self.choice = ""
-            return Dense(bucket_bytes=auto.bucket_bytes)
+            return Advice(Dense(bucket_bytes=auto.bucket_bytes), keeps_state=False)
         self._largest = max(slots, key=lambda slot: slot.numel)
 
-        # Only one rank's plan travels, since each can be long.
+        # The leader is a rank that has loaded a checkpoint, holds a plan, or has seen a backward.
         held = self.choice if loaded is None else loaded
-        mine = [loaded is not None, bool(held), watch.laps if watch else 0]
-        loaders, holders, laps = zip(*gather_json(transport, mine, meter))
-        leader = max(range(transport.size), key=lambda rank: (loaders[rank], holders[rank]))
+        standing = [loaded is not None, bool(held), bool(watch and watch.pace.ready)]
+        standings, laps = zip(*gather_json(transport, [standing, watch and watch.laps], meter))
+        leader = standings.index(max(standings))
 
         def from_leader(value: object) -> Any:
-            return gather_json(transport, value if transport.rank == leader else None, meter)[
-                leader
-            ]
+            own = value if transport.rank == leader else None
+            return gather_json(transport, own, meter)[leader]
 
-        premises = self._premises(transport.size)
-        held, family = from_leader([held, self._family(slots)])
+        premises = [transport.size, {**auto.settings(), "warmup_steps": None}]
+        held, family, is_loaded = from_leader([held, self._family(slots), loaded is not None])
         saved_premises, earlier = _read(held) if held else (None, None)
-        settled: Mapping[str, Layer] = {}
-        if earlier is not None and saved_premises == premises:
-            facts, settled = earlier.facts, earlier.layers
+        has_other_optimizer = is_loaded and earlier and earlier.facts.family != family
+        if saved_premises != premises or has_other_optimizer:
+            earlier = None
+
+        if earlier is not None:
+            facts = earlier.facts
         elif auto.bandwidth is not None:
             facts = self._assume(slots, family, auto.bandwidth, transport.size)
-        elif watch is not None and min(laps) >= _WATCHED_STEPS:
+        elif watch is not None and all(count and count >= _WATCHED_STEPS for count in laps):
             facts = self._measure(slots, family, watch, transport, meter)
         else:
             self.choice, self._watch = "", watch or Stopwatch()
-            return _Watched(bucket_bytes=auto.bucket_bytes)
+            return Advice(_Watched(bucket_bytes=auto.bucket_bytes), keeps_state=False)
 
+        settled = earlier.settled(slots) if earlier else {}
         if any(slot.name not in settled for slot in slots):
-            leads, overlaps = transport.rank == leader, self._source.gradual
-            held = from_leader(
-                leads and _write(premises, auto.plan(slots, facts, settled, overlaps))
-            )
+            if transport.rank == leader:
+                held = _write(premises, auto.plan(slots, facts, settled, self._source.gradual))
+            held = from_leader(held)
         self.choice = held
-        return _read(held)[1].method(auto.warmup_steps)
-
-    def _premises(self, ranks: int) -> list[object]:
-        """A plan that was made on others is made again."""
-        settings = {**self._auto.settings(), "warmup_steps": None}
-        return [ranks, settings, family_of(self._source.optimizer_class, self._auto.optimizer, ())]
+        return Advice(_read(held)[1].method(auto.warmup_steps), keeps_state=earlier is not None)
 
     def _family(self, slots: Sequence[Slot]) -> str:
         rules = self._source.momentum([slot.name for slot in slots]) or ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from gradcomp.planning.link import Link
 from gradcomp.planning.speeds import Speed
 from gradcomp.planning.timeline import Pace
 from gradcomp.planning.units import format_seconds
+from gradcomp.segments import Slot
 from gradcomp.stats import format_bytes, format_table
 
 
@@ -41,6 +42,15 @@ class Decision:
         for layer in self.layers.values():
             shares[layer.rung] += layer.gradient_bytes
         return [rung for rung, _ in shares.most_common()]
+
+    def settled(self, slots: Sequence[Slot]) -> dict[str, Layer]:
+        """The layers that a later plan must keep: all but dense ones whose size has changed."""
+        sizes = {slot.name: slot.nbytes for slot in slots}
+        return {
+            name: layer
+            for name, layer in self.layers.items()
+            if layer.rung != "Dense" or sizes.get(name) in (None, layer.gradient_bytes)
+        }
 
     def method(self, warmup_steps: int = 0) -> Method:
         rules = [

@@ -78,6 +78,6 @@ def family_of(optimizer: type[Optimizer] | None, named: str | None, betas: Seque
     """
     if named is not None or optimizer is None:
         return named or "an unknown optimizer"
-    if is_sgd(optimizer) and max(betas, default=0) <= _MOST_MOMENTUM:
+    if is_sgd(optimizer) and round(max(betas, default=0), 6) <= _MOST_MOMENTUM:
         return "SGD"
     return "Adam" if issubclass(optimizer, Adam | AdamW) else "an untested optimizer"

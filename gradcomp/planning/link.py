@@ -28,13 +28,15 @@ class Link:
     latency: float  # seconds for one hop of a ring, which takes a round trip
     taken_by_byte: float = 0.0  # seconds of the training thread
     taken_by_hop: float = 0.0
-    measured: bool = False
+    origin: str = "as given"
+
+    @property
+    def measured(self) -> bool:
+        return self.origin == "measured"
 
     def __str__(self) -> str:
-        return (
-            f"{format_rate(self.bandwidth)} with a latency of {format_seconds(self.latency)}, "
-            f"{'measured' if self.measured else 'as given'}"
-        )
+        rate, delay = format_rate(self.bandwidth), format_seconds(self.latency)
+        return f"{rate} with a latency of {delay}, {self.origin}"
 
 
 def measure_link(transport: Transport, device: torch.device, nbytes: int, meter: Meter) -> Link:
@@ -57,7 +59,7 @@ def measure_link(transport: Transport, device: torch.device, nbytes: int, meter:
         latency=delay / hops,
         taken_by_byte=max(0.0, taken_by_large - taken_by_small) / wire_bytes,
         taken_by_hop=taken_by_small / hops,
-        measured=True,
+        origin="measured",
     )
 
 

@@ -73,14 +73,31 @@ def compare(options: argparse.Namespace) -> None:
                 "give --bandwidth, such as 1Gbit, or measure it by starting this command with "
                 "torchrun, mpirun or horovodrun"
             )
-        for path in (options.json, options.plot) if transport.rank == 0 else ():
-            path.parent.mkdir(parents=True, exist_ok=True)
         # Every rank does all of it, so that those on one machine slow each other as in training.
-        load = workload.load(options.model, options.input, options.optimizer, device)
+        load = _prepare(options, device, transport)
         comparison = _compared(options, names, load, transport)
         gather_json(transport, "no rank leaves before the others")
         if transport.rank == 0:
             _publish(comparison, options.json, options.plot)
+
+
+def _prepare(
+    options: argparse.Namespace, device: torch.device, transport: Transport
+) -> workload.Workload:
+    """If one rank fails then all do, or the others would wait for it."""
+    problem = None
+    try:
+        for path in (options.json, options.plot) if transport.rank == 0 else ():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                raise CommandError(f"{path} is a folder; name a file")
+        load = workload.load(options.model, options.input, options.optimizer, device)
+    except (CommandError, OSError) as error:
+        problem = str(error)
+    for rank, theirs in enumerate(gather_json(transport, problem)):
+        if theirs is not None:
+            raise CommandError(theirs if transport.size == 1 else f"on rank {rank}, {theirs}")
+    return load
 
 
 def _compared(
@@ -96,7 +113,8 @@ def _compared(
     else:
         link = Link(options.bandwidth, USUAL_LATENCY)
     if options.latency is not None:
-        link = dataclasses.replace(link, latency=options.latency, measured=False)
+        origin = "the first measured and the second given" if link.measured else link.origin
+        link = dataclasses.replace(link, latency=options.latency, origin=origin)
 
     decision = rows.decision_for(load, link, size)
     found = [rows.row_for("Auto", decision.method(), load, link, size)]

@@ -5,7 +5,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,20 +34,23 @@ def load(
     spec: str, shape: Sequence[int] | None, optimizer_name: str | None, device: torch.device
 ) -> Workload:
     model, inputs, optimizer = _parts(spec, _make(spec))
-    trained = {name: p for name, p in model.to(device).named_parameters() if p.requires_grad}
+    parameters = list(model.to(device).parameters())
+    if shape is not None and parameters:
+        inputs = torch.randn(*shape, dtype=parameters[0].dtype)
+    inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+    if any(map(nn.parameter.is_lazy, parameters)):
+        if inputs is None:
+            raise CommandError(f"{spec} has lazy modules, which need --input to take their shapes")
+        _loss(model, inputs)
+
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not any(parameter.numel() for parameter in trained.values()):
         raise CommandError(f"{spec} has no trainable parameters")
     if optimizer_name == "adam":
         optimizer = AdamW(trained.values())
     elif optimizer_name or optimizer is None:
         optimizer = SGD(trained.values(), momentum=0.9)
-    if shape is not None:
-        inputs = torch.randn(*shape, dtype=next(iter(trained.values())).dtype)
-
-    pace = None
-    if inputs is not None:
-        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
-        pace = _time(model, inputs, optimizer, trained)
+    pace = None if inputs is None else _time(model, inputs, optimizer, trained)
     try:
         slots = [Slot.of(name, parameter) for name, parameter in trained.items()]
     except (TypeError, ValueError) as error:
@@ -71,7 +74,12 @@ def _make(spec: str) -> object:
             factory = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, KeyError, ValueError) as error:
         raise CommandError(f"cannot load {spec}: {type(error).__name__}: {error}") from error
-    return factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+    if isinstance(factory, nn.Module) or not callable(factory):
+        return factory
+    try:
+        return factory()
+    except TypeError as error:
+        raise CommandError(f"{spec} is called with no arguments, and failed: {error}") from error
 
 
 def _parts(spec: str, made: object) -> tuple[nn.Module, Any, Optimizer | None]:
@@ -99,7 +107,10 @@ def _time(
         _loss(model, inputs).backward()
         watch.stop(device)
         watch.start()
-        optimizer.step(lambda: 0.0)
+        try:
+            optimizer.step(lambda: 0.0)
+        except RuntimeError as error:
+            raise CommandError(f"the optimizer could not take a step: {error}") from error
     return watch.pace
 
 
@@ -111,6 +122,8 @@ def _loss(model: nn.Module, inputs: Any) -> Tensor:
             output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
     except (RuntimeError, TypeError, ValueError) as error:
         raise CommandError(f"the model could not run on its input: {error}") from error
+    if is_dataclass(output):
+        output = {field.name: getattr(output, field.name) for field in fields(output)}
     if isinstance(output, Mapping) and output.get("loss") is not None:
         output = output["loss"]
     ends = [each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
