@@ -97,7 +97,7 @@ def test_every_method_has_a_row(compare, tmp_path):
     }
     assert result["auto"]["0.weight"] in ("OneBit", "PowerSGD(4)")
     assert [each["ranks"] for each in result["projections"]] == [64, 1024]
-    assert "8 ranks (a projection)" in text
+    assert "8 ranks (a projection)" in text and "DelayedAveraging" not in text
     assert (tmp_path / "gradcomp-compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -117,6 +117,7 @@ def test_other_factories(compare, arguments, was_run, monkeypatch):
     assert {row["method"] for row in result["methods"]} == {"Auto", "Dense", "FP16", "TopK", "DGC"}
     assert bool(result["compute_seconds"]) == was_run == ("was not run" not in text)
     assert "pip install matplotlib" in text
+    assert "DelayedAveraging" in text
 
 
 @pytest.mark.parametrize(

@@ -150,3 +150,8 @@ def test_a_wrong_argument_of_dgc_is_named(arguments, error):
 def test_a_wrong_common_argument_is_named(name, arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
         METHODS[name](**arguments)
+
+
+def test_a_wrong_keyword_is_named_with_its_method():
+    with pytest.raises(TypeError, match=r"TopK has no argument 'ratio'; .* density, values, warm"):
+        TopK(ratio=0.1)

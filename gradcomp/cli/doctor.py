@@ -55,7 +55,9 @@ def _cpu_kernels() -> str:
 
 def _gpu_kernels() -> str:
     if not torch.cuda.is_available():
-        built = "built" if cuda.module() else "not built, for want of nvcc"
+        built = (
+            "built" if cuda.module() else "not built: there was no nvcc, or GRADCOMP_CUDA was OFF"
+        )
         return f"{built}; torch sees no GPU"
     device = torch.device("cuda", torch.cuda.current_device())
     if reason := cuda.obstacle(device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
@@ -69,7 +70,16 @@ class Method(ABC):
         min_numel: int = 8192,
         scaler: ScalerChoice = None,
         bucket_bytes: int | None = None,
+        **unknown: object,
     ) -> None:
+        if unknown:  # Python's own message would name this class, which the user never called
+            kind = type(self)
+            listed = inspect.signature(kind).parameters.values()
+            own = [each.name for each in listed if each.kind is not each.VAR_KEYWORD]
+            raise TypeError(
+                f"{kind.__name__} has no argument {min(unknown)!r}; among those that it takes are "
+                f"{', '.join(dict.fromkeys([*own, *Options.__annotations__]))}"
+            )
         self.warmup_steps = arguments.count("warmup_steps", warmup_steps)
         self.min_numel = arguments.count("min_numel", min_numel)
         if bucket_bytes is not None:

@@ -88,6 +88,7 @@ class Decision:
             (name, format_bytes(dense), format_bytes(payload), rung, reason)
             for name, (rung, dense, payload, reason) in self.layers.items()
         ]
+        bucket = f"{self.bucket_bytes / 2**20:.3g} MiB"
         advice = (
             '; if it is like SGD or Adam, say so with Auto(optimizer="SGD") or "Adam"'
             if "optimizer" in facts.family
@@ -101,7 +102,7 @@ class Decision:
                 f"Methods that keep accuracy with {facts.family}, mildest first{advice}:",
                 format_table(rungs, left=(0,)),
                 f"Plan: a predicted step of {format_seconds(self.seconds)}, in which a rank sends "
-                f"{format_bytes(self.wire_bytes)}. Buckets hold {format_bytes(self.bucket_bytes)}.",
+                f"{format_bytes(self.wire_bytes)}. Buckets hold {bucket}.",
                 format_table(layers, left=(0, 3, 4)),
             ]
         )
