@@ -22,7 +22,7 @@ from gradcomp.planning.link import measure_link
 
 RESULTS = Path("build/auto_steps.jsonl")
 ALONE, BARRIER = "no communication", "barrier"
-SECONDS = {"language_model": 5.0}  # for each contender; by default 2
+SECONDS = {"language_model": 5.0}  # for each contender; by default 3
 
 
 def predict(task: str, names: list[str]) -> dict[str, float]:
@@ -42,7 +42,7 @@ def measure(task: str, names: list[str]) -> dict[str, object]:
     runs = {ALONE: make(), BARRIER: ways.barrier(make())}
     runs |= {name: way(make()) for name, way in contenders.PEERS.items()}
     runs |= {name: ways.ddp(method, make()) for name, method in methods.items()}
-    steps = contenders.median_steps(runs, SECONDS.get(task, 2.0))
+    steps = contenders.median_steps(runs, SECONDS.get(task, 3.0))
     (decision,) = auto.decisions()
     predicted["Auto"] = 1e3 * decision.seconds
     return {"steps": steps, "predicted": predicted, "uses": decision.rungs(), "plan": str(decision)}

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks import network
 from benchmarks.tasks import Task
 
-_TURNS = 10
+_TURNS = 20
 
 
 def plain_ddp(

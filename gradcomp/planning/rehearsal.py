@@ -24,6 +24,7 @@ from gradcomp.transports.replay import Replay
 
 _SETTLING = 2  # steps that fault memory in: state has two sides
 _TIMED = 3
+_CACHE_BYTES = 16 << 20
 _PATIENCE = 3.0  # seconds, after which no further step is timed
 _PAST_WARM_UP = 1 << 30
 
@@ -42,6 +43,8 @@ def rehearse(method: Method, gradients: Mapping[str, Tensor], ranks: int) -> Reh
     plan = Plan(method, Agreement(slots, 0, True, "", tuple(range(ranks))), gradual=True)
     store, transport = Store(), _Counting(ranks)
     tensors = {slot.name: slot.empty() for slot in slots}
+    # A real exchange finds its code and state pushed out of the nearer caches.
+    elsewhere = torch.zeros(_CACHE_BYTES, dtype=torch.uint8, device="cpu")
     played: list[list[Work]] = []
     deadline = time.perf_counter() + _PATIENCE
     for step in range(_SETTLING + _TIMED):
@@ -52,6 +55,7 @@ def rehearse(method: Method, gradients: Mapping[str, Tensor], ranks: int) -> Reh
         if not plan.overlaps:
             method.prepare(contexts)
         meter = Meter()
+        elsewhere.add_(1)
         played.append([_play(*each, transport, meter) for each in zip(plan.buckets, contexts)])
         plan.scratch.recycle()
         store.commit((), 1.0)

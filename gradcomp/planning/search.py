@@ -10,6 +10,7 @@ from gradcomp.planning.units import format_seconds
 from gradcomp.segments import Slot
 
 _SLACK = 0.02  # of the shortest step, which is given up for milder compression
+_DOUBT = 0.05  # the same for no compression at all, since a smaller gain may be a wrong measurement
 _MOST_RUNS = 12  # beyond this many, neighbouring tensors are decided together
 
 Levels = tuple[int, ...]  # each run's place on the ladder
@@ -27,7 +28,9 @@ def decide(
     uniform = [(level,) * len(search.runs) for level in range(len(search.ladder))]
     fastest = min(itertools.product(uniform, bucket_sizes), key=lambda plan: search.seconds(*plan))
     fastest = search.quicken(*fastest), fastest[1]
-    limit = (1 + _SLACK) * search.seconds(*fastest)
+    shortest = search.seconds(*fastest)
+    dense = min(search.seconds(uniform[0], size) for size in bucket_sizes)
+    limit = max((1 + _SLACK) * shortest, dense if dense <= (1 + _DOUBT) * shortest else 0)
 
     # The strongest rung in use is lowered first, and then each run's as far as it goes.
     levels, bucket_bytes = next(

@@ -17,6 +17,7 @@ from gradcomp.transports.forks import never_free_after_fork
 from gradcomp.transports.sharded_sum import ShardedSum
 from gradcomp.transports.staging import on_host, room_on_host
 
+_LONGEST_SHORT_PART = 1024  # bytes; such as the lengths that another round waits for
 _shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
 
 
@@ -71,9 +72,11 @@ class TorchDistributed(Transport):
         return _Work([backend.allreduce([carried])], carried, payload.device)
 
     def allgather(self, payload: Tensor, sizes: Sequence[int], tag: str) -> Handle:
-        if min(sizes) < max(sizes):  # Gloo gathers only equal parts
-            return self.alltoall(payload.repeat(self.size), [len(payload)] * self.size, sizes, tag)
         backend, carried = self._carrier(payload)
+        if carried.is_cpu and max(sizes) > _LONGEST_SHORT_PART:
+            return self._gather_by_messages(carried, sizes, payload.device)
+        if min(sizes) < max(sizes):  # the backends gather only equal parts
+            return self.alltoall(payload.repeat(self.size), [len(payload)] * self.size, sizes, tag)
         gathered = carried.new_empty(sum(sizes))
         return _Work([backend._allgather_base(gathered, carried)], gathered, payload.device)
 
@@ -97,6 +100,20 @@ class TorchDistributed(Transport):
         works = messages.receive(zip(peers, room.split(list(sizes))))
         works += messages.send((peer, carried) for peer in peers)
         return _Work(works, room, payload.device)
+
+    def _gather_by_messages(
+        self, own: Tensor, sizes: Sequence[int], device: torch.device
+    ) -> Handle:
+        """Gloo's own gather sends before it asks to receive. A late rank's request then queues
+        behind its data, and the two directions take turns. These messages are never seen to be
+        `done` until they are waited for.
+        """
+        gathered, messages = own.new_empty(sum(sizes)), _Messages(self._backends())
+        places = gathered.split(list(sizes))
+        works = messages.receive(enumerate(places))
+        works += messages.send(((self.rank + i) % self.size, own) for i in range(1, self.size))
+        places[self.rank].copy_(own)
+        return _Work(works, gathered, device)
 
     def _backends(self) -> _Backends:
         if self._own is None and self._group not in _shared:
