@@ -17,7 +17,7 @@ from gradcomp.transports.forks import never_free_after_fork
 from gradcomp.transports.sharded_sum import ShardedSum
 from gradcomp.transports.staging import on_host, room_on_host
 
-_LONGEST_SHORT_PART = 1024  # bytes; such as the lengths that another round waits for
+_LONGEST_SHORT_PART = 32 << 10  # bytes; up to here, Gloo's own gather is as quick as messages
 _shared: weakref.WeakKeyDictionary[Any, _Backends] = weakref.WeakKeyDictionary()  # by group
 
 
