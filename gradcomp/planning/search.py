@@ -30,7 +30,7 @@ def decide(
     fastest = search.quicken(*fastest), fastest[1]
     shortest = search.seconds(*fastest)
     dense = min(search.seconds(uniform[0], size) for size in bucket_sizes)
-    limit = max((1 + _SLACK) * shortest, dense if dense <= (1 + _DOUBT) * shortest else 0)
+    limit = (1 + (_DOUBT if dense <= (1 + _DOUBT) * shortest else _SLACK)) * shortest
 
     # The strongest rung in use is lowered first, and then each run's as far as it goes.
     levels, bucket_bytes = next(

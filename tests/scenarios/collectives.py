@@ -24,6 +24,20 @@ def sums_for_long_delays_have_the_same_bits_everywhere(world):
 
 
 @scenario()
+def long_gathers_may_be_ragged_and_in_flight_together(world):
+    ranks = range(world.size)
+    rounds = [
+        [torch.full((length(rank),), 16 * i + rank, dtype=torch.uint8) for rank in ranks]
+        for i, length in enumerate([lambda _: 100_000, lambda rank: rank % 3 * 70_001, lambda _: 9])
+    ]
+    handles = [
+        world.transport.allgather(parts[world.rank], list(map(len, parts)), str(i))
+        for i, parts in enumerate(rounds)
+    ]
+    assert_same([handle.wait() for handle in handles[::-1]], list(map(torch.cat, rounds[::-1])))
+
+
+@scenario()
 def collectives_carry_any_lengths(world):
     transport, ranks = world.transport, range(world.size)
 
