@@ -21,6 +21,8 @@ def test_training_goes_on_from_the_last_commit_as_workers_leave_and_join(tmp_pat
     assert course(joined) == [(step, 3) for step in range(12, 16)]
     for log in survivors:
         assert course(log) == with_three + [(step, 2) for step in range(8, 12)] + course(joined)
+        planned = {entry["step"]: entry["planned_for"] for entry in log[len(with_three) :]}
+        assert planned == {step: [] for step in range(8, 16)} | {11: [2], 15: [3]}
         assert log[4:6] == log[6:8]  # a restore brings back each rank's own residuals
 
     shared = {}

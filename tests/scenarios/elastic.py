@@ -27,7 +27,7 @@ def digest(tensors):
 def main(folder):
     torch.set_num_threads(1)
     hvd.init()
-    model, metric = Net(), sparse("TopK")
+    model, metric, auto = Net(), sparse("TopK"), gradcomp.Auto()
     method = gradcomp.PerLayer(
         {"trunk.*": sparse("DGC", warmup_steps=14)}, sparse("PowerSGD", rank=1)
     )
@@ -51,10 +51,12 @@ def main(folder):
             optimizer.step()
             averaged = model.trunk[0].weight.detach() * (hvd.rank() + 1)
             gradcomp.average_([averaged], metric)
+            gradcomp.average_([averaged], auto)
             entry = {
                 "step": state.step,
                 "size": hvd.size(),
                 "counted": [each.state_dict()["streams"][0]["steps"] for each in (method, metric)],
+                "planned_for": [decision.facts.ranks for decision in auto.decisions()],
                 "shared": digest([*model.parameters(), averaged]),
                 "own": digest(local_state(method, "residual").values()),
             }

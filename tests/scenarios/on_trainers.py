@@ -160,6 +160,17 @@ def the_trainers_checkpoint_resumes_exactly(world, run):
         assert second.stats().steps == STEPS - SAVED_AT
 
 
+@scenario("with_transformers", "with_accelerate", "with_lightning")
+def auto_sees_the_optimizer_and_its_plan_is_in_the_checkpoint(world, run):
+    folder, first, second = world.folder / f"Auto-{run}", gradcomp.Auto(), gradcomp.Auto()
+    expected = RUNS[run](first, folder)
+    (decision,) = first.decisions()
+    assert decision.facts.family == ("Adam" if run == "with_transformers" else "SGD")
+    dist.barrier()
+    assert_same(RUNS[run](second, folder / "resumed", folder), expected)
+    assert second.decisions() == [decision]
+
+
 @scenario()
 def a_trainer_may_train_again(world):
     method, folder = sparse("TopK"), world.folder / "again"
