@@ -324,3 +324,15 @@ def test_ranks_with_different_bandwidths_all_raise():
             step(Auto("1Gbit" if transport.rank else None), transport, 0)
 
     run_in_threads(2, work)
+
+
+def test_latency_is_probed_with_enough_elements_for_every_hop():
+    class SkipsHops(Slow):
+        """As Gloo's ring does, with under two elements for each rank."""
+
+        def allreduce(self, payload, tag):
+            enough = len(payload) >= 2 * self.size
+            return (super() if enough else self.inner).allreduce(payload, tag)
+
+    link, _ = run_in_threads(2, lambda t: measure_link(SkipsHops(t, 1e9, 0.005), CPU, 0, Meter()))
+    assert link.latency >= 0.005

@@ -42,7 +42,7 @@ class Link:
 def measure_link(transport: Transport, device: torch.device, nbytes: int, meter: Meter) -> Link:
     """All of two or more ranks call it together. It sends at most about `nbytes` at a time."""
     probe, hops = _Probe(transport, device, meter), 2 * (transport.size - 1)
-    least = 4 * transport.size  # bytes, so that every hop carries some
+    least = 64 * transport.size  # bytes; with only an element a rank, Gloo skips half its hops
     delay = probe.agreed(statistics.median(probe.seconds(least) for _ in range(7)))
 
     size, largest = _SMALLEST_PROBE, min(nbytes, _LARGEST_PROBE)
