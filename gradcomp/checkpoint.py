@@ -28,7 +28,7 @@ class Saved:
     shapes: Shapes
     local: Pieces
     fingerprint: int
-    choice: str = ""  # what an adviser has decided
+    choice: str  # what an adviser has decided, if anything
 
     def conflict(self, shapes: Shapes, partial: bool) -> str | None:
         """Why this is not the state of tensors with `shapes`, which if `partial` are only some."""

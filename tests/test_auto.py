@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 import time
 
 import pytest
@@ -26,8 +27,27 @@ CPU = torch.device("cpu")
 SHAPES = {"wide": (300, 400), "bias": (300,), "square": (256, 256)}
 
 
+class Clock(threading.local):
+    """Each rank's own time, which passes only on a `Slow` link and a little at every reading."""
+
+    now = 0.0
+
+    def read(self):
+        self.now += 1e-4
+        return self.now
+
+
+CLOCK = Clock()
+
+
+@pytest.fixture(autouse=True)
+def no_real_time(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", CLOCK.read)
+    monkeypatch.setattr(time, "thread_time", CLOCK.read)
+
+
 class Slow(Transport):
-    """Sleeps through each allreduce as a ring of two would."""
+    """Each allreduce takes as long as in a ring of two."""
 
     def __init__(self, inner, bits_a_second, latency=0.0):
         self.inner, self.rate, self.latency = inner, bits_a_second, latency
@@ -36,7 +56,7 @@ class Slow(Transport):
     size = property(lambda self: self.inner.size)
 
     def allreduce(self, payload, tag):
-        time.sleep(8 * payload.nbytes / self.rate + 2 * self.latency)
+        CLOCK.now += 8 * payload.nbytes / self.rate + 2 * self.latency
         return self.inner.allreduce(payload, tag)
 
     def allgather(self, *arguments):
@@ -117,7 +137,7 @@ def test_it_measures_a_slow_link_and_all_ranks_agree(make, family):
     assert_same(ours, theirs)
     assert [decision] == other
     assert decision.facts.family == family
-    assert decision.facts.link.bandwidth < 5e7
+    assert decision.facts.link.bandwidth == pytest.approx(4e7, rel=0.01)
     assert decision.facts.pace.ready["2.weight"] < decision.facts.pace.ready["0.weight"]
     assert decision.layers["0.weight"].rung in LADDERS[family][1:]
     assert decision.layers["0.bias"].rung == "Dense"
@@ -135,8 +155,8 @@ def test_the_steps_that_it_times_are_exact():
 def test_latency_is_told_from_bandwidth():
     links = run_in_threads(2, lambda t: measure_link(Slow(t, 2e7, 0.01), CPU, 1 << 18, Meter()))
     assert links[0] == links[1]
-    assert 0.01 <= links[0].latency < 0.04
-    assert 1e7 < links[0].bandwidth < 4e7
+    assert links[0].latency == pytest.approx(0.01, rel=0.1)
+    assert links[0].bandwidth == pytest.approx(2e7, rel=0.01)
 
 
 def test_the_stopwatch_keeps_the_shortest_step(monkeypatch):

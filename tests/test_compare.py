@@ -73,7 +73,7 @@ def compare(tmp_path, monkeypatch, capsys):
 
 
 def test_every_method_has_a_row(compare, tmp_path):
-    text, result = compare("some_models:whole", "--bandwidth", "100 Mbps", "--latency", "20us")
+    text, result = compare("some_models:whole", "--bandwidth", "100 kbps", "--latency", "20us")
     found = {row["method"]: row for row in result["methods"]}
     exported = {
         name
@@ -87,11 +87,11 @@ def test_every_method_has_a_row(compare, tmp_path):
     dense = found["Dense"]
     assert dense["payload_bytes"] == GRADIENT_BYTES
     assert dense["wire_bytes"] == pytest.approx(2 * GRADIENT_BYTES * 7 / 8, abs=1)
-    assert dense["step_seconds"] > result["compute_seconds"] + 8 * dense["wire_bytes"] / 1e8
+    assert dense["step_seconds"] > result["compute_seconds"] + 8 * dense["wire_bytes"] / 1e5
     assert found["TopK"]["state_bytes"] == 2 * 4 * 200 * 300
     assert found["DGC"]["state_bytes"] == 2 * found["TopK"]["state_bytes"]
     assert result["link"] == {
-        "bits_per_second": 1e8,
+        "bits_per_second": 1e5,
         "latency_seconds": pytest.approx(20e-6),
         "measured": False,
     }

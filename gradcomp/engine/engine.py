@@ -187,7 +187,7 @@ class Engine:
                 self.method.unclaimed, shapes, source.partial, source.fingerprint
             )
             if self._loaded is None and self._shapes:  # it was saved before our first step
-                self._loaded = Saved(transport.rank, transport.size, 0, {}, {}, fingerprint=0)
+                self._loaded = Saved(transport.rank, transport.size, 0, {}, {}, 0, choice="")
             self._claims = False
         known = self._loaded.shapes if self._loaded else self._shapes
         for name in self._loaded.local if self._loaded else self._store.pieces():

@@ -20,7 +20,7 @@ class Stopwatch:
         self.laps = 0
         self._shortest = math.inf
         self._start: float | None = None
-        self._ready: dict[str, Callable[[], float]] = {}
+        self._ready: dict[str, Callable[[float], float]] = {}
 
     def start(self) -> None:
         self._start, self._ready = time.perf_counter(), {}
@@ -33,10 +33,11 @@ class Stopwatch:
         if self._start is None:
             return
         wait_for(device)
-        step, self._start = time.perf_counter() - self._start, None
+        now = time.perf_counter()
+        step, self._start = now - self._start, None
         self.laps += 1
         if step < self._shortest:
-            self._shortest, ages = step, {name: age() for name, age in self._ready.items()}
+            self._shortest, ages = step, {name: age(now) for name, age in self._ready.items()}
             backward = min(step, max(ages.values(), default=0.0))
             self.pace = Pace(step, backward, {name: backward - age for name, age in ages.items()})
 
@@ -55,18 +56,18 @@ def assumed_pace(slots: Sequence[Slot], backward: float | None, overlaps: bool) 
     return Pace(1.5 * backward, backward, ready)
 
 
-def _age_of_now(device: torch.device) -> Callable[[], float]:
-    """Will tell how long ago the device got through the work that it has been given so far."""
+def _age_of_now(device: torch.device) -> Callable[[float], float]:
+    """Will tell, at a later time, how long ago the device got through its work so far."""
     if device.type != "cuda":
         moment = time.perf_counter()
-        return lambda: time.perf_counter() - moment
+        return lambda now: now - moment
 
     def mark() -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(device))
         return event
 
-    def age() -> float:
+    def age(_: float) -> float:
         (later := mark()).synchronize()
         return float(earlier.elapsed_time(later)) / 1e3
 

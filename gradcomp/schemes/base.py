@@ -205,7 +205,7 @@ class Scheme(OptimizerWrapper, ABC):
         self._settle()
         place = self.transport.rank, self.transport.size, self._steps, self._weights.shapes()
         streams = self._loaded or [
-            Saved(*place, pieces, self._fingerprint())
+            Saved(*place, pieces, self._fingerprint(), choice="")
             for pieces in (self._store.pieces(), holdings.to_pieces(self._to_save()))
         ]
         return {**self.optimizer.state_dict(), _KEY: checkpoint.dump(self._label(), streams)}
