@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import itertools
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -147,11 +150,20 @@ class _Backends:
             return backend(own, rank, size, timeout)
 
         never_free_after_fork(self)
+        _pause_at_exit()
         self.gloo = connect(c10d.ProcessGroupGloo)
         self.tags = itertools.cycle(range(1 << 20))
         self.nccl = None
         if "nccl" in dist.get_backend_config(group):
             self.nccl = connect(c10d.ProcessGroupNCCL)
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Gloo's threads take the GIL to let go of a finished collective's tensors. If Python has begun
+    to shut down by then, the process aborts.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 class _Messages:
