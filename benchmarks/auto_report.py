@@ -22,7 +22,12 @@ Run = dict[str, Any]
 MARGIN = 0.5  # points below dense training's final accuracy
 CONTENDERS = [*PEERS, "Auto"]
 COLOURS = dict(zip(CONTENDERS, ["dimgrey", "darkgrey", "skyblue", "tab:blue", "tab:orange"]))
-LABELS = {"cnn": "CNN", "transformer": "Transformer", "language_model": "Language model"}
+LABELS = {
+    "cnn": "CNN",
+    "transformer": "Transformer",
+    "wide_cnn": "Wide CNN",
+    "language_model": "Language model",
+}
 
 
 def latest(path: Path, *keys: str) -> list[Run]:
@@ -78,11 +83,13 @@ def accuracy(runs: Sequence[Run], plot: Path) -> None:
     table(["Task", "Averaging", "Final accuracy", "By seed"], rows)
 
     panels: dict[str, dict[str, Run]] = defaultdict(dict)
-    for run in sorted(runs, key=lambda run: run["task"]):
-        if run["rate"] != "loopback" and run["seed"] == 0 and run["name"] in CONTENDERS:
+    linked = (run for run in runs if run["rate"] != "loopback")
+    for run in sorted(linked, key=lambda run: (bits_a_second(run["rate"]), run["task"])):
+        if run["seed"] == 0 and run["name"] in CONTENDERS:
             panels[label(run)][run["name"]] = run
-    figure, rows = Figure(figsize=(11, 3.3), layout="constrained"), []
-    for axes, (title, panel) in zip(figure.subplots(1, len(panels), sharey=True), panels.items()):
+    figure, rows = Figure(figsize=(10, 4.6), layout="constrained"), []
+    grid = figure.subplots(2, (len(panels) + 1) // 2, sharey=True)
+    for axes, (title, panel) in zip(grid.flat, panels.items()):
         target = statistics.mean(finals[panel["dense"]["task"], "dense"].values()) - MARGIN
         curves = [panel[name]["curve"] for name in CONTENDERS]
         reached = [next((time for time, got in curve if got >= target), None) for curve in curves]

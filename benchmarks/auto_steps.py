@@ -50,7 +50,7 @@ def measure(task: str, names: list[str]) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tasks = ["cnn", "transformer", "language_model"]
+    tasks = ["cnn", "transformer", "wide_cnn", "language_model"]
     parser.add_argument("--tasks", nargs="+", default=tasks, choices=TASKS)
     parser.add_argument("--rates", nargs="+", default=["100mbit", "1gbit", "10gbit", "loopback"])
     parser.add_argument("--round-trip", type=float, default=0, metavar="MS")

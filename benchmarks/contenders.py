@@ -1,6 +1,7 @@
 """PyTorch's own ways to average under DDP, and how contenders are started and timed."""
 
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -68,14 +69,16 @@ def median_steps(runs: Mapping[str, Task], seconds: float, warm: int = 5) -> dic
     dist.broadcast(paces, 0)
     counts = [max(3, round(seconds / pace)) for pace in paces.tolist()]
     times: dict[str, list[float]] = {name: [] for name in runs}
+    order, chance = list(zip(runs.items(), counts)), random.Random(0)
     for turn in range(_TURNS):
-        for (name, run), count in zip(runs.items(), counts):
+        chance.shuffle(order)  # each leaves the caches and the allocator in its own state
+        for (name, run), count in order:
             times[name] += timed(run, count * (turn + 1) // _TURNS - count * turn // _TURNS)
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 
 
 def launch(module: str, rate: str, options: list[str], round_trip_ms: float = 0) -> None:
-    """Tasks `module` as two ranks, with this program's options, then `options` and --store."""
+    """Runs `module` as two ranks, with this program's options, then `options` and --store."""
     with tempfile.TemporaryDirectory() as folder:
         worker = [sys.executable, "-m", module, *sys.argv[1:], *options]
         print(

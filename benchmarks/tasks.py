@@ -8,21 +8,26 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-__all__ = ["cnn", "cnn_without_momentum", "language_model", "transformer"]
+__all__ = ["cnn", "cnn_without_momentum", "language_model", "transformer", "wide_cnn"]
 
 IMAGES, TOKENS, VOCABULARY = 64, 64, 256  # the first two for each rank and step
 
 Task = tuple[nn.Module, Tensor, torch.optim.Optimizer]
 
 
-def cnn() -> Task:
+def cnn(hidden: int = 128) -> Task:
     """421K parameters for Fashion-MNIST, and SGD."""
     model = nn.Sequential(
         *(nn.Conv2d(1, 32, 3, stride=2, padding=1), nn.ReLU()),
         *(nn.Conv2d(32, 64, 3, stride=2, padding=1), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
+        *(nn.Flatten(), nn.Linear(64 * 7 * 7, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
     )
     return model, _images(), torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+
+
+def wide_cnn() -> Task:
+    """3.2M parameters."""
+    return cnn(hidden=1024)
 
 
 def cnn_without_momentum() -> Task:

@@ -60,7 +60,8 @@ def _method(name: str) -> gradcomp.Method:
 def main() -> None:
     names = [*contenders.PEERS, "Auto"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", default=["cnn", "transformer"], choices=TASKS)
+    tasks = ["cnn", "transformer", "wide_cnn"]
+    parser.add_argument("--tasks", nargs="+", default=tasks, choices=TASKS)
     parser.add_argument("--rates", nargs="+", default=["100mbit", "1gbit"], help="or loopback")
     parser.add_argument("--only", nargs="+", default=names, choices=[*names, *RUNGS])
     parser.add_argument("--seeds", nargs="+", default=[0], type=int)

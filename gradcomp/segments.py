@@ -164,6 +164,11 @@ def _retyped(layout: Layout, dtype: torch.dtype, adjoining: bool) -> Layout:
     return Layout([replace(slot, dtype=dtype) for slot in layout.slots], adjoining)
 
 
+def even_parts(total: int, count: int) -> list[int]:
+    """`count` lengths that add up to `total`, and differ by at most one."""
+    return [total * (i + 1) // count - total * i // count for i in range(count)]
+
+
 class MisfitError(ValueError):
     """A tensor cannot be used as it is for its slot."""
 

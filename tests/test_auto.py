@@ -159,7 +159,7 @@ def test_latency_is_told_from_bandwidth():
     assert links[0].bandwidth == pytest.approx(2e7, rel=0.01)
 
 
-def test_the_stopwatch_keeps_the_shortest_step(monkeypatch):
+def test_the_stopwatch_keeps_the_median_step(monkeypatch):
     watch, clock = Stopwatch(), [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for stretch in (5, 1, 2):
@@ -169,7 +169,7 @@ def test_the_stopwatch_keeps_the_shortest_step(monkeypatch):
             watch.notice(name, torch.zeros(1))
         clock[0] += stretch
         watch.stop(CPU)
-    assert dataclasses.astuple(watch.pace) == (5, 3, {"b": 0, "a": 2})
+    assert dataclasses.astuple(watch.pace) == (10, 6, {"b": 0, "a": 4})
 
 
 def test_with_a_bandwidth_nothing_is_measured_and_runs_repeat():
@@ -356,3 +356,19 @@ def test_latency_is_probed_with_enough_elements_for_every_hop():
 
     link, _ = run_in_threads(2, lambda t: measure_link(SkipsHops(t, 1e9, 0.005), CPU, 0, Meter()))
     assert link.latency >= 0.005
+
+
+def test_one_slow_probe_does_not_end_the_search_for_a_telling_size():
+    class Stumbles(Slow):
+        def allreduce(self, payload, tag):
+            self.sizes.append(payload.nbytes)
+            CLOCK.now += payload.nbytes == 64 << 10 and self.sizes.count(64 << 10) == 1
+            return super().allreduce(payload, tag)
+
+    def work(transport):
+        link = Stumbles(transport, 1e9)
+        link.sizes = []
+        measure_link(link, CPU, 1 << 30, Meter())
+        return max(link.sizes)
+
+    assert run_in_threads(2, work) == [4 << 20] * 2

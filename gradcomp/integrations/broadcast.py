@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from gradcomp.engine.handshake import compare, describe, gather_json
 from gradcomp.integrations.parallel_models import check_not_sharded
+from gradcomp.segments import even_parts
 from gradcomp.transports import Transport
 from gradcomp.transports.detect import chosen
 
@@ -54,7 +55,7 @@ def _broadcast(batch: Sequence[Tensor], root: int, transport: Transport) -> None
     """The root deals out parts and all gather them, so no link carries more than two copies."""
     sizes = [tensor.nbytes for tensor in batch]
     total, rank, size = sum(sizes), transport.rank, transport.size
-    parts = [total * (i + 1) // size - total * i // size for i in range(size)]
+    parts = even_parts(total, size)
     flat, sent = batch[0].new_empty(0, dtype=torch.uint8), [0] * size
     if rank == root:
         flat, sent = torch.cat([_bytes(tensor) for tensor in batch]), parts

@@ -4,7 +4,6 @@ A transport therefore needs no subgroups, which Horovod could not add while it r
 """
 
 import dataclasses
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcomp.protocol import AllGather, AllReduce, AllToAll, Round, Rounds
+from gradcomp.segments import even_parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,7 @@ class Group:
     def sum(self, flat: Tensor, standing_for: Round | None = None) -> Rounds:
         """Each member adds up a shard, and sends that to all."""
         count = len(self.members)
-        edges = [len(flat) * i // count for i in range(count + 1)]
-        shards = [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+        shards = flat.split(even_parts(len(flat), count))
         mine = shards[self.members.index(self.rank)] if self.rank in self.members else flat[:0]
         request = self.deal(shards, [mine.nbytes] * count)
         parts = yield dataclasses.replace(request, standing_for=standing_for)

@@ -118,7 +118,7 @@ class _Planner(Adviser):
         if self._watch is None or self._largest is None:
             return False
         self._watch.stop(self._largest.device)
-        return self._watch.laps >= _WATCHED_STEPS
+        return len(self._watch.laps) >= _WATCHED_STEPS
 
     def notice_result(self) -> None:
         if self._watch is not None:
@@ -137,7 +137,8 @@ class _Planner(Adviser):
         # The leader is a rank that has loaded a checkpoint, holds a plan, or has seen a backward.
         held = self.choice if loaded is None else loaded
         standing = [loaded is not None, bool(held), bool(watch and watch.pace.ready)]
-        standings, laps = zip(*gather_json(transport, [standing, watch and watch.laps], meter))
+        timed = len(watch.laps) if watch else 0
+        standings, laps = zip(*gather_json(transport, [standing, timed], meter))
         leader = standings.index(max(standings))
 
         def from_leader(value: object) -> Any:
@@ -155,7 +156,7 @@ class _Planner(Adviser):
             facts = earlier.facts
         elif auto.bandwidth is not None:
             facts = self._assume(slots, family, auto.bandwidth, transport.size)
-        elif watch is not None and all(count and count >= _WATCHED_STEPS for count in laps):
+        elif watch is not None and min(laps) >= _WATCHED_STEPS:
             facts = self._measure(slots, family, watch, transport, meter)
         else:
             self.choice, self._watch = "", watch or Stopwatch()

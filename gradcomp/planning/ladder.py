@@ -8,7 +8,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from gradcomp.engine.flight import ring_bytes
 from gradcomp.integrations.sgd import is_sgd
-from gradcomp.methods import FP16, Dense, Method, OneBit, PowerSGD, TopK
+from gradcomp.methods import FP16, QSGD, Dense, Method, OneBit, PowerSGD, TopK
 from gradcomp.methods.coded import Coded
 from gradcomp.ops import lowrank
 from gradcomp.planning.timeline import Transfer
@@ -57,6 +57,7 @@ def _sizes(method: Method, layout: Layout) -> Sequence[int]:
 RUNGS = {
     "Dense": Rung(Dense, 1.7),
     "FP16": Rung(FP16, 1.4),
+    "QSGD(4)": Rung(partial(QSGD, 4), 1.5),
     "PowerSGD(32)": Rung(partial(PowerSGD, 32), 15.5),
     "OneBit": Rung(OneBit, 2.6),
     "PowerSGD(4)": Rung(partial(PowerSGD, 4), 2.7),
@@ -65,8 +66,8 @@ RUNGS = {
 # Mildest first. docs/choosing.md has the evidence for each. DGC is left out because its ramp
 # can be slower than dense training.
 LADDERS = {
-    "SGD": ("Dense", "FP16", "PowerSGD(4)", "TopK(0.01)"),
-    "Adam": ("Dense", "FP16", "PowerSGD(32)", "OneBit", "PowerSGD(4)"),
+    "SGD": ("Dense", "FP16", "QSGD(4)", "PowerSGD(4)", "TopK(0.01)"),
+    "Adam": ("Dense", "FP16", "QSGD(4)", "PowerSGD(32)", "OneBit", "PowerSGD(4)"),
     "an untested optimizer": ("Dense", "FP16"),
     "an unknown optimizer": ("Dense", "FP16"),
 }

@@ -43,12 +43,15 @@ def measure_link(transport: Transport, device: torch.device, nbytes: int, meter:
     """All of two or more ranks call it together. It sends at most about `nbytes` at a time."""
     probe, hops = _Probe(transport, device, meter), 2 * (transport.size - 1)
     least = 64 * transport.size  # bytes; with only an element a rank, Gloo skips half its hops
-    delay = probe.agreed(statistics.median(probe.seconds(least) for _ in range(7)))
+    delay = probe.median(least, 7)
 
+    def is_telling(seconds: float) -> bool:
+        return size >= largest or seconds >= _LONG_ENOUGH + 4 * delay
+
+    # A first try can be slow by chance, so the median of three must be long enough too.
     size, largest = _SMALLEST_PROBE, min(nbytes, _LARGEST_PROBE)
-    while size < largest and probe.agreed(probe.seconds(size)) < _LONG_ENOUGH + 4 * delay:
+    while not (is_telling(probe.median(size, 1)) and is_telling(whole := probe.median(size, 3))):
         size = min(4 * size, largest)
-    whole = probe.agreed(statistics.median(probe.seconds(size) for _ in range(3)))
     sending, wire_bytes = max(whole - delay, whole / 10), ring_bytes(size, transport.size)
 
     taken_by_small = taken_by_large = 0.0
@@ -73,18 +76,9 @@ class _Probe:
         self._transport, self._device, self._meter = transport, device, meter
         self._zeros = torch.zeros(0, dtype=torch.float32, device=device)
 
-    def agreed(self, seconds: float) -> float:
-        """The ranks' mean, which has the same bits on all."""
-        own = torch.tensor([seconds], dtype=torch.float64, device=self._device)
-        return float(self._sum(own).complete()) / self._transport.size
-
-    def seconds(self, nbytes: int) -> float:
-        """Of an allreduce."""
-        payload = self._payload(nbytes)
-        start = time.perf_counter()
-        self._sum(payload).complete()
-        wait_for(self._device)
-        return time.perf_counter() - start
+    def median(self, nbytes: int, tries: int) -> float:
+        """The seconds of an allreduce."""
+        return self._agreed(statistics.median(self._seconds(nbytes) for _ in range(tries)))
 
     def taken(self, nbytes: int, seconds: float) -> float:
         """What an allreduce that lasts `seconds` takes from a thread that is busy meanwhile."""
@@ -96,7 +90,19 @@ class _Probe:
             worked = _work(window, flight.answered)
             flight.complete()
             losses.append(time.perf_counter() - start - worked)
-        return min(seconds, self.agreed(statistics.median(losses)))
+        return min(seconds, self._agreed(statistics.median(losses)))
+
+    def _agreed(self, seconds: float) -> float:
+        """The ranks' mean, which has the same bits on all."""
+        own = torch.tensor([seconds], dtype=torch.float64, device=self._device)
+        return float(self._sum(own).complete()) / self._transport.size
+
+    def _seconds(self, nbytes: int) -> float:
+        payload = self._payload(nbytes)
+        start = time.perf_counter()
+        self._sum(payload).complete()
+        wait_for(self._device)
+        return time.perf_counter() - start
 
     def _payload(self, nbytes: int) -> Tensor:
         if len(self._zeros) < nbytes // 4:

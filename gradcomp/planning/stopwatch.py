@@ -1,6 +1,5 @@
 """Times a training step, and when in its backward each gradient is ready."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,14 +12,16 @@ from gradcomp.segments import Slot
 
 
 class Stopwatch:
-    """It keeps the shortest step, since the first ones also set things up."""
-
     def __init__(self) -> None:
-        self.pace = Pace()
-        self.laps = 0
-        self._shortest = math.inf
+        self.laps: list[Pace] = []
         self._start: float | None = None
         self._ready: dict[str, Callable[[float], float]] = {}
+
+    @property
+    def pace(self) -> Pace:
+        """That of the median lap, since the first ones also set things up."""
+        laps = sorted(self.laps, key=lambda lap: lap.step)
+        return laps[(len(laps) - 1) // 2] if laps else Pace()
 
     def start(self) -> None:
         self._start, self._ready = time.perf_counter(), {}
@@ -35,11 +36,9 @@ class Stopwatch:
         wait_for(device)
         now = time.perf_counter()
         step, self._start = now - self._start, None
-        self.laps += 1
-        if step < self._shortest:
-            self._shortest, ages = step, {name: age(now) for name, age in self._ready.items()}
-            backward = min(step, max(ages.values(), default=0.0))
-            self.pace = Pace(step, backward, {name: backward - age for name, age in ages.items()})
+        ages = {name: age(now) for name, age in self._ready.items()}
+        backward = min(step, max(ages.values(), default=0.0))
+        self.laps.append(Pace(step, backward, {name: backward - age for name, age in ages.items()}))
 
 
 def assumed_pace(slots: Sequence[Slot], backward: float | None, overlaps: bool) -> Pace:

@@ -1,9 +1,10 @@
 """An allreduce in two phases of point-to-point messages."""
 
-import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
+
+from gradcomp.segments import even_parts
 
 # What goes to each rank, and where each rank's message lands. One's own are skipped.
 Phase = tuple[Sequence[Tensor], Sequence[Tensor]]
@@ -16,8 +17,7 @@ class ShardedSum:
     """
 
     def __init__(self, total: Tensor, rank: int, size: int) -> None:
-        edges = [len(total) * each // size for each in range(size + 1)]
-        shards = [total[start:stop] for start, stop in itertools.pairwise(edges)]
+        shards = total.split(even_parts(len(total), size))
         self._mine = mine = shards[rank]
         self._theirs = theirs = list(total.new_empty(size - 1, len(mine)))
         self.scatter: Phase = shards, [*theirs[:rank], mine, *theirs[rank:]]

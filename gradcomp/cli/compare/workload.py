@@ -19,7 +19,7 @@ from gradcomp.planning.stopwatch import Stopwatch
 from gradcomp.planning.timeline import Pace
 from gradcomp.segments import Slot
 
-_TIMED_STEPS = 5
+_FEWEST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 5, 50, 1.0
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _time(
         parameter.register_post_accumulate_grad_hook(functools.partial(watch.notice, name))
     for group in optimizer.param_groups:  # the loss is made up, and would lead anywhere
         group["lr"] = 0.0
-    for _ in range(1 + _TIMED_STEPS):
+    while not _is_enough(watch.laps):
         optimizer.zero_grad()
         _loss(model, inputs).backward()
         watch.stop(device)
@@ -112,6 +112,11 @@ def _time(
         except RuntimeError as error:
             raise CommandError(f"the optimizer could not take a step: {error}") from error
     return watch.pace
+
+
+def _is_enough(laps: Sequence[Pace]) -> bool:
+    is_long = sum(lap.step for lap in laps) >= _ENOUGH_SECONDS
+    return len(laps) >= (_FEWEST_STEPS if is_long else _MOST_STEPS)
 
 
 def _loss(model: nn.Module, inputs: Any) -> Tensor:
