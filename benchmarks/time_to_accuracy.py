@@ -2,14 +2,15 @@
 
 python -m benchmarks.time_to_accuracy [--tasks ...] [--rates ...] [--only NAME ...] [--seeds ...]
 
-Two ranks train under DDP. Each run adds a line to --results, from which benchmarks/auto_report.py
-makes the table and the plot. --only also takes the methods that Auto chooses from,
-to check their accuracy.
+Two ranks train under DDP, and the contenders take turns, so that noise falls on all alike. Each run
+adds a line to --results, from which benchmarks/auto_report.py makes the table and the plot. --only
+also takes the methods that Auto chooses from, to check their accuracy.
 """
 
 import argparse
 import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -25,8 +26,9 @@ RESULTS = Path("build/time_to_accuracy.jsonl")
 EPOCHS, TESTS = 3, 18  # the time that the tests take is not counted
 
 
-def train(task: str, name: str, seed: int) -> dict[str, object]:
-    data, ranks = fashion.load(), gradcomp.transports.TorchDistributed()
+def train(task: str, name: str, seed: int, data: fashion.Data) -> Iterator[dict[str, object]]:
+    """Yields the results so far after each test, so that runs can take turns."""
+    ranks = gradcomp.transports.TorchDistributed()
     images, labels = data["train"]
     torch.manual_seed(seed)
     plain, *_ = made = TASKS[task]()
@@ -50,7 +52,7 @@ def train(task: str, name: str, seed: int) -> dict[str, object]:
         accuracy = torch.tensor(fashion.accuracy(plain, data, ranks) / ranks.size)
         dist.all_reduce(accuracy)
         curve.append([round(seconds, 2), round(accuracy.item(), 2)])
-    return {"curve": curve, "plan": method.explain(show=False) if name == "Auto" else None}
+        yield {"curve": curve, "plan": method.explain(show=False) if name == "Auto" else None}
 
 
 def _method(name: str) -> gradcomp.Method:
@@ -72,11 +74,12 @@ def main() -> None:
     if arguments.store:
         contenders.connect(arguments.store)
         (rate,) = arguments.rates
-        for task, seed, name in itertools.product(arguments.tasks, arguments.seeds, arguments.only):
-            run = {"task": task, "rate": rate, "name": name, "seed": seed}
-            run |= train(task, name, seed)
-            if dist.get_rank() == 0:
-                fashion.record(arguments.results, run)
+        data = fashion.load()
+        for task, seed in itertools.product(arguments.tasks, arguments.seeds):
+            *_, last = zip(*(train(task, name, seed, data) for name in arguments.only))
+            for name, result in zip(arguments.only, last) if dist.get_rank() == 0 else ():
+                run = {"task": task, "rate": rate, "name": name, "seed": seed}
+                fashion.record(arguments.results, run | result)
         dist.destroy_process_group()
         return
     for rate in arguments.rates:
