@@ -29,8 +29,7 @@ def predict(task: str, names: list[str]) -> dict[str, float]:
     """In ms, as `python -m gradcomp compare` does under a launcher."""
     device = torch.device("cpu")
     load = workload.load(f"benchmarks.tasks:{task}", None, None, device)
-    nbytes = sum(slot.nbytes for slot in load.slots)
-    link = measure_link(gradcomp.transports.TorchDistributed(), device, nbytes, Meter())
+    link = measure_link(gradcomp.transports.TorchDistributed(), device, Meter())
     found = (rows.row_for(name, rows.method_for(name, load), load, link, 2) for name in names)
     return {row.method: 1e3 * row.step_seconds for row in found}
 

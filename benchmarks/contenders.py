@@ -89,5 +89,8 @@ def launch(module: str, rate: str, options: list[str], round_trip_ms: float = 0)
 def connect(store: str) -> None:
     """Two ranks of one thread, which mpirun or horovodrun has started, meet in the file `store`."""
     torch.set_num_threads(1)
+    # Once malloc has freed a block this large it reuses its memory, which makes steps a third
+    # shorter. That must not happen between one measurement and the next.
+    torch.empty(30 << 20, dtype=torch.uint8)
     rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)

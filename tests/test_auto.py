@@ -153,7 +153,7 @@ def test_the_steps_that_it_times_are_exact():
 
 
 def test_latency_is_told_from_bandwidth():
-    links = run_in_threads(2, lambda t: measure_link(Slow(t, 2e7, 0.01), CPU, 1 << 18, Meter()))
+    links = run_in_threads(2, lambda t: measure_link(Slow(t, 2e7, 0.01), CPU, Meter()))
     assert links[0] == links[1]
     assert links[0].latency == pytest.approx(0.01, rel=0.1)
     assert links[0].bandwidth == pytest.approx(2e7, rel=0.01)
@@ -354,7 +354,7 @@ def test_latency_is_probed_with_enough_elements_for_every_hop():
             enough = len(payload) >= 2 * self.size
             return (super() if enough else self.inner).allreduce(payload, tag)
 
-    link, _ = run_in_threads(2, lambda t: measure_link(SkipsHops(t, 1e9, 0.005), CPU, 0, Meter()))
+    link, _ = run_in_threads(2, lambda t: measure_link(SkipsHops(t, 1e9, 0.005), CPU, Meter()))
     assert link.latency >= 0.005
 
 
@@ -368,7 +368,20 @@ def test_one_slow_probe_does_not_end_the_search_for_a_telling_size():
     def work(transport):
         link = Stumbles(transport, 1e9)
         link.sizes = []
-        measure_link(link, CPU, 1 << 30, Meter())
+        measure_link(link, CPU, Meter())
         return max(link.sizes)
 
     assert run_in_threads(2, work) == [4 << 20] * 2
+
+
+def test_a_busy_machine_does_not_change_the_measured_link():
+    class Busy(Slow):
+        calls = 0
+
+        def allreduce(self, payload, tag):
+            self.calls += 1
+            CLOCK.now += 0.05 * (self.calls % 3 != 0)
+            return super().allreduce(payload, tag)
+
+    link, _ = run_in_threads(2, lambda t: measure_link(Busy(t, 1e8, 0.002), CPU, Meter()))
+    assert (link.bandwidth, link.latency) == pytest.approx((1e8, 0.002), rel=0.2)

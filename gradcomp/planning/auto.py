@@ -193,8 +193,7 @@ class _Planner(Adviser):
     ) -> Facts:
         """The ranks' medians, with the leader's order of backward."""
         assert self._largest is not None
-        nbytes = sum(slot.nbytes for slot in slots)
-        link = measure_link(transport, self._largest.device, nbytes, meter)
+        link = measure_link(transport, self._largest.device, meter)
         own = measure_speeds(LADDERS[family], slots, transport.size)
         steps, timed = zip(*gather_json(transport, [watch.pace.step, own], meter))
         speeds = {

@@ -17,7 +17,7 @@ from gradcomp.transports import Transport
 USUAL_LATENCY = 1e-4  # of a local network
 
 _SMALLEST_PROBE, _LARGEST_PROBE = 64 << 10, 32 << 20  # bytes
-_LONG_ENOUGH = 0.02  # seconds, for a probe to show the bandwidth
+_LONG_ENOUGH = 0.025  # seconds, for a probe to show the bandwidth
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class Link:
         return f"{rate} with a latency of {delay}, {self.origin}"
 
 
-def measure_link(transport: Transport, device: torch.device, nbytes: int, meter: Meter) -> Link:
-    """All of two or more ranks call it together. It sends at most about `nbytes` at a time."""
+def measure_link(transport: Transport, device: torch.device, meter: Meter) -> Link:
+    """All of two or more ranks call it together."""
     probe, hops = _Probe(transport, device, meter), 2 * (transport.size - 1)
     least = 64 * transport.size  # bytes; with only an element a rank, Gloo skips half its hops
-    delay = probe.median(least, 7)
+    delay = probe.best(least, 9)
 
     def is_telling(seconds: float) -> bool:
-        return size >= largest or seconds >= _LONG_ENOUGH + 4 * delay
+        return size >= _LARGEST_PROBE or seconds >= _LONG_ENOUGH + 4 * delay
 
-    # A first try can be slow by chance, so the median of three must be long enough too.
-    size, largest = _SMALLEST_PROBE, min(nbytes, _LARGEST_PROBE)
-    while not (is_telling(probe.median(size, 1)) and is_telling(whole := probe.median(size, 3))):
-        size = min(4 * size, largest)
+    # A first try can be slow by chance, so the best of three more must be long enough too.
+    size = _SMALLEST_PROBE
+    while not (is_telling(probe.best(size, 1)) and is_telling(whole := probe.best(size, 3))):
+        size = min(4 * size, _LARGEST_PROBE)
     sending, wire_bytes = max(whole - delay, whole / 10), ring_bytes(size, transport.size)
 
     taken_by_small = taken_by_large = 0.0
@@ -76,9 +76,9 @@ class _Probe:
         self._transport, self._device, self._meter = transport, device, meter
         self._zeros = torch.zeros(0, dtype=torch.float32, device=device)
 
-    def median(self, nbytes: int, tries: int) -> float:
-        """The seconds of an allreduce."""
-        return self._agreed(statistics.median(self._seconds(nbytes) for _ in range(tries)))
+    def best(self, nbytes: int, tries: int) -> float:
+        """The seconds of the quickest allreduce, since a busy machine only ever adds to them."""
+        return min(self._agreed([self._seconds(nbytes) for _ in range(tries)]))
 
     def taken(self, nbytes: int, seconds: float) -> float:
         """What an allreduce that lasts `seconds` takes from a thread that is busy meanwhile."""
@@ -90,12 +90,12 @@ class _Probe:
             worked = _work(window, flight.answered)
             flight.complete()
             losses.append(time.perf_counter() - start - worked)
-        return min(seconds, self._agreed(statistics.median(losses)))
+        return min(seconds, statistics.median(self._agreed(losses)))
 
-    def _agreed(self, seconds: float) -> float:
-        """The ranks' mean, which has the same bits on all."""
-        own = torch.tensor([seconds], dtype=torch.float64, device=self._device)
-        return float(self._sum(own).complete()) / self._transport.size
+    def _agreed(self, seconds: list[float]) -> list[float]:
+        """The ranks' means, which have the same bits on all."""
+        own = torch.tensor(seconds, dtype=torch.float64, device=self._device)
+        return [total / self._transport.size for total in self._sum(own).complete().tolist()]
 
     def _seconds(self, nbytes: int) -> float:
         payload = self._payload(nbytes)

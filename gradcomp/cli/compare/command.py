@@ -109,7 +109,7 @@ def _compared(
     device = load.slots[0].device
     size = options.ranks or (transport.size if transport.size > 1 else _USUAL_RANKS)
     if options.bandwidth is None:
-        link = measure_link(transport, device, sum(slot.nbytes for slot in load.slots), Meter())
+        link = measure_link(transport, device, Meter())
     else:
         link = Link(options.bandwidth, USUAL_LATENCY)
     if options.latency is not None:
