@@ -77,8 +77,8 @@ def as_text(comparison: Comparison) -> str:
     ]
     if any(row.bytes_follow_values for row in comparison.rows):
         parts.append("* Its bytes follow the gradients' values, and will differ in real training.")
-    family, rungs = comparison.decision.facts.family, " and ".join(comparison.decision.rungs())
-    parts.append(f"Speed is not accuracy. Of the methods that suit {family}, Auto takes {rungs}.")
+    family, rungs = comparison.decision.facts.family, ", ".join(comparison.decision.rungs())
+    parts.append(f"Speed is not accuracy. Of the methods that suit {family}, Auto uses: {rungs}.")
     link = comparison.link
     if 2 * (comparison.ranks - 1) * link.latency > 8 * dense.wire_bytes / link.bandwidth:
         parts.append(
